@@ -1,0 +1,65 @@
+"""`sslrun COMMAND`. It imports a command only when called, so that help comes at once."""
+
+import importlib
+import os
+import signal
+import sys
+import time
+
+from sslrun import __version__
+from sslrun.errors import UserError, did_you_mean
+from sslrun.launch.environment import found_place
+from sslrun.launch.failure import describe
+from sslrun.processes import control
+
+COMMANDS = {
+    "train": "pretrain, or continue the run in run.dir",
+    "submit": "send a train config to Slurm",
+}
+
+USAGE = """\
+usage: sslrun COMMAND [key=value ...]
+
+Self-supervised pretraining of image models.
+
+{commands}
+
+examples:
+  sslrun train
+  sslrun train data=folder data.path=photos model=resnet50 run.dir=runs/photos
+  sslrun train --help
+"""
+
+_TIME_FOR_FIRST_RANK_S = 10
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(USAGE.format(commands="\n".join(f"  {name:8}{job}" for name, job in COMMANDS.items())), end="")
+        return 0 if arguments else 2
+    if arguments[0] == "--version":
+        print(f"sslrun {__version__}")
+        return 0
+    # A scheduler's warning may come during start-up. It must stop the run, not kill it.
+    control.listen((signal.SIGUSR1, signal.SIGUSR2))
+    try:
+        if arguments[0] not in COMMANDS:
+            hint = did_you_mean(arguments[0], COMMANDS)
+            raise UserError(f"{arguments[0]!r} is not a command.{hint}\nThe commands are: {', '.join(COMMANDS)}.")
+        importlib.import_module(f"sslrun.apps.{arguments[0]}").main(arguments[1:])
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again on exit.
+        return 1
+    except Exception as error:
+        failure, place = describe(error), found_place()
+        if place is not None and place.rank and isinstance(error, UserError):
+            # Rank 0 has the same arguments and reports. Leaving first would get it killed.
+            time.sleep(_TIME_FOR_FIRST_RANK_S)
+        else:
+            print(f"error: {failure.message}", file=sys.stderr)
+        return failure.exit_status
+    return 0

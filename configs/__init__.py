@@ -1,0 +1,1 @@
+"""Hydra's config groups. Installed as sslrun.configs."""

@@ -1,0 +1,2 @@
+defaults:
+  - /schema/slurm_defaults@_here_

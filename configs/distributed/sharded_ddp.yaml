@@ -1,0 +1,1 @@
+name: sharded_ddp

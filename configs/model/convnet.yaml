@@ -1,0 +1,2 @@
+defaults:
+  - /schema/convnet@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /schema/resnet18@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /schema/resnet50@_here_

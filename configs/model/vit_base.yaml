@@ -1,0 +1,2 @@
+defaults:
+  - /schema/vit_base@_here_

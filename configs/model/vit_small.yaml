@@ -1,0 +1,2 @@
+defaults:
+  - /schema/vit_small@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /schema/vit_tiny@_here_

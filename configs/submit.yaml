@@ -1,0 +1,4 @@
+defaults:
+  - train
+  - cluster: slurm
+  - _self_

@@ -1,0 +1,1 @@
+"""State on disk, in one format for all engines."""

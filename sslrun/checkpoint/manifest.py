@@ -1,0 +1,64 @@
+"""The JSON part of a checkpoint, and the folders that hold checkpoints. docs/checkpoints.md has the format."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from sslrun import __version__
+from sslrun.errors import UserError
+from sslrun.files import write_atomically
+
+FORMAT = 1
+FILE_NAME = "manifest.json"
+
+Manifest = dict[str, Any]
+
+
+class Damaged(Exception):
+    """The checkpoint is not as it was written. The message says how."""
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def checkpoint_folders(parent: Path) -> list[Path]:
+    """Newest first."""
+    folders = [path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(folders, key=lambda path: -int(path.name[5:]))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    manifest = {"format": FORMAT, **manifest}
+    write_atomically(folder / FILE_NAME, json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        manifest = json.loads((folder / FILE_NAME).read_bytes())
+        version = int(manifest["format"])
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        raise Damaged(f"its {FILE_NAME} is missing or unreadable") from None
+    if version > FORMAT:
+        raise UserError(
+            f"The checkpoint {str(folder)!r} has format {version}, and sslrun {__version__} reads up to "
+            f"format {FORMAT}.\nUpgrade sslrun to continue this run."
+        )
+    if manifest.pop("sha256", None) != _digest(manifest):
+        raise Damaged(f"its {FILE_NAME} does not match its checksum")
+    return manifest
+
+
+def newest_manifest(parent: Path) -> Manifest | None:
+    for folder in checkpoint_folders(parent):
+        try:
+            return read_manifest(folder)
+        except Damaged:
+            continue
+    return None
+
+
+def _digest(manifest: Manifest) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,147 @@
+"""The checkpoints of one run: finding the newest good one, and adding one in the background."""
+
+import datetime
+import json
+import logging
+import shutil
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from safetensors import SafetensorError
+
+from sslrun import comm
+from sslrun.checkpoint.config import CheckpointConfig
+from sslrun.checkpoint.manifest import (
+    Damaged,
+    Manifest,
+    checkpoint_folders,
+    folder_name,
+    read_manifest,
+    write_manifest,
+)
+from sslrun.checkpoint.tensors import snapshot, verify_file, write_file
+from sslrun.errors import RunError, UserError
+from sslrun.files import flush_to_disk
+from sslrun.pieces import Piece
+
+log = logging.getLogger(__name__)
+
+
+class CheckpointStore:
+    """Every rank makes the same calls, `due` and `poll` aside."""
+
+    def __init__(self, folder: Path, config: CheckpointConfig, timeout_s: float) -> None:
+        self._folder, self._config, self._rank = folder, config, comm.rank()
+        # The writer's collectives must not interleave with those of training.
+        timeout = datetime.timedelta(seconds=timeout_s)
+        self._group = dist.new_group(backend="gloo", timeout=timeout) if comm.world_size() > 1 else None
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._last_save = time.monotonic()
+
+    def path(self, step: int) -> Path:
+        return self._folder / folder_name(step)
+
+    def newest_good(self) -> tuple[Path, Manifest] | None:
+        """Verifies checksums, and sets damaged checkpoints aside when an older one can take over."""
+        names = comm.from_first_rank(self._tidy_and_list).decode().split()
+        damaged: dict[Path, str] = {}
+        for folder in (self._folder / name for name in names):
+            manifest, problem = self._verify(folder)
+            if problem:
+                damaged[folder] = problem
+                continue
+            for path, problem in damaged.items() if self._rank == 0 else ():
+                aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+                log.warning(f"{path.name} is damaged: {problem}. Kept as {aside.name}; using {folder.name}.")
+            return folder, manifest
+        if damaged:
+            problems = "".join(f"\n  {path.name}: {problem}" for path, problem in damaged.items())
+            raise UserError(
+                f"No checkpoint in {str(self._folder)!r} is whole:{problems}\n"
+                "Restore one, or choose another run.dir. On several nodes, run.dir must be shared by all."
+            )
+        return None
+
+    def _tidy_and_list(self) -> bytes:
+        for leftover in self._folder.glob(".*step-*"):
+            shutil.rmtree(leftover)
+        return " ".join(folder.name for folder in checkpoint_folders(self._folder)).encode()
+
+    def _verify(self, folder: Path) -> tuple[Manifest, str]:
+        manifest, problem = {}, ""
+        try:
+            manifest = read_manifest(folder)
+            for name, entry in list(manifest["files"].items())[self._rank :: comm.world_size()]:
+                verify_file(folder / name, entry)
+        except Damaged as error:
+            problem = str(error)
+        return manifest, max(comm.gather_text(problem))
+
+    def due(self, step: int) -> bool:
+        """By this rank's clock, so the ranks have to agree before they save."""
+        steps, minutes = self._config.every_steps, self._config.every_minutes
+        by_time = minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
+        return by_time or (steps is not None and step % steps == 0)
+
+    def save(self, step: int, pieces: dict[str, Piece], details: dict[str, Any]) -> None:
+        """Returns once the tensors are copied. `details` join the manifest."""
+        self.wait()
+        self._writing = self._writer.submit(self._write, step, snapshot(pieces), details)
+        self._last_save = time.monotonic()
+
+    def poll(self) -> None:
+        """Raise the error of a save that has failed meanwhile."""
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def _write(self, step: int, pieces: dict[str, Piece], details: dict[str, Any]) -> None:
+        partial = self._folder / f".partial-{folder_name(step)}"
+        report: dict[str, Any] = {
+            "files": {},
+            "shapes": {name: piece.shape for name, piece in pieces.items()},
+        }
+        try:
+            if pieces:
+                partial.mkdir(parents=True, exist_ok=True)
+                name = f"rank-{self._rank:05d}.safetensors"
+                report["files"][name] = write_file(partial / name, pieces)
+        except (OSError, SafetensorError) as error:
+            report["error"] = str(error)
+        pieces.clear()
+        reports = [json.loads(text) for text in self._gather(json.dumps(report))]
+        problem = max(report.get("error", "") for report in reports)
+        if self._rank == 0:
+            try:
+                if not problem:
+                    self._commit(partial, step, reports, details)
+            except OSError as error:
+                problem = str(error)
+            shutil.rmtree(partial, ignore_errors=True)
+        # No rank may end before the commit: its launcher could take the others down with it.
+        if problem := self._gather(problem)[0]:
+            raise RunError(
+                f"Cannot save the checkpoint of step {step} in {str(self._folder)!r}: {problem}\n"
+                "The earlier checkpoints are whole. Make room or repair the disk, then run the same command again."
+            )
+
+    def _gather(self, text: str) -> list[str]:
+        return [text] if self._group is None else comm.gather_text(text, self._group)
+
+    def _commit(self, partial: Path, step: int, reports: list[dict[str, Any]], details: dict[str, Any]) -> None:
+        files, shapes = ({k: v for report in reports for k, v in report[key].items()} for key in ("files", "shapes"))
+        write_manifest(partial, {"step": step, **details, "shapes": shapes, "files": files})
+        flush_to_disk(partial)
+        partial.rename(self.path(step))
+        flush_to_disk(self._folder)
+        for old in checkpoint_folders(self._folder)[self._config.keep :]:
+            # Renamed first, so that a crash leaves no half of it under a checkpoint's name.
+            shutil.rmtree(old.rename(old.with_name(f".removed-{old.name}")))

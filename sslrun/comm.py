@@ -1,0 +1,119 @@
+"""Collectives over all ranks. Each also works in a lone process, where it sends nothing.
+
+Sample i of a global batch belongs to rank i % world_size. So the first m samples of every rank are
+together the first m * world_size of the batch, on any number of ranks.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Rows = TypeVar("Rows", Tensor, np.ndarray)
+
+_alone = False
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() and not _alone else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Act as the only rank, for a batch that is whole on this one."""
+    global _alone
+    before, _alone = _alone, True
+    try:
+        yield
+    finally:
+        _alone = before
+
+
+def own_rows(rows: Rows) -> Rows:
+    """This rank's share of a global batch."""
+    return rows[rank() :: world_size()]
+
+
+def largest(*values: int) -> list[int]:
+    """Each value's maximum over the ranks. It travels between the hosts, so no GPU has to wait."""
+    if world_size() == 1:
+        return [int(value) for value in values]
+    tensor = torch.tensor(values, dtype=torch.int64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def sum_(tensor: Tensor) -> Tensor:
+    """Sum over the ranks, in place and without gradient."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def stack(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    """Every rank's tensor along a new first dimension, without gradient."""
+    stacked = tensor.new_empty(world_size() if group is None else group.size(), *tensor.shape)
+    if len(stacked) > 1:
+        dist.all_gather(list(stacked.unbind()), tensor.detach().contiguous(), group)
+    else:
+        stacked[0] = tensor.detach()
+    return stacked
+
+
+def gather_text(text: str, group: dist.ProcessGroup | None = None) -> list[str]:
+    """Every rank's string. torch's object collectives would unpickle what arrives."""
+    encoded = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+    lengths = stack(torch.tensor([len(encoded)]), group)[:, 0].tolist()
+    padded = torch.from_numpy(np.pad(encoded, (0, max(lengths) + 1 - len(encoded))))
+    rows = zip(stack(padded, group).numpy(), lengths, strict=True)
+    return [row[:length].tobytes().decode(errors="surrogatepass") for row, length in rows]
+
+
+def from_first_rank(produce: Callable[[], bytes]) -> bytes:
+    """Only rank 0 calls `produce`; all get its result."""
+    if world_size() == 1:
+        return produce()
+    data = produce() if rank() == 0 else b""
+    (length,) = largest(len(data))
+    buffer = torch.frombuffer(bytearray(data.ljust(length + 1)), dtype=torch.uint8)
+    dist.broadcast(buffer, 0)
+    return buffer.numpy()[:length].tobytes()
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        return stack(rows).transpose(0, 1).flatten(0, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        # Every rank's loss depends on our rows, so their gradients add up before we take our share.
+        return own_rows(sum_(grad.clone(memory_format=torch.contiguous_format)))
+
+
+class _Mean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return sum_(tensor.clone(memory_format=torch.contiguous_format)) / world_size()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _Mean.forward(ctx, grad)
+
+
+def gather(rows: Tensor) -> Tensor:
+    """All ranks' rows in the order of the global batch, with gradient."""
+    return _Gather.apply(rows) if world_size() > 1 else rows
+
+
+def mean(tensor: Tensor) -> Tensor:
+    """The mean over the ranks, with gradient: turns a local batch statistic into the global one."""
+    return _Mean.apply(tensor) if world_size() > 1 else tensor

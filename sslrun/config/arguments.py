@@ -1,0 +1,83 @@
+"""Prepares a command line for Hydra, whose grammar would refuse or alter many ordinary paths."""
+
+import re
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from sslrun.config.schema import PATH_KEYS
+from sslrun.errors import UserError
+
+_FLAGS_WITH_VALUE = {
+    "--cfg",
+    "-c",
+    "--package",
+    "-p",
+    "--config-path",
+    "-cp",
+    "--config-name",
+    "-cn",
+    "--config-dir",
+    "-cd",
+}
+_CLUSTER_TEXT = (
+    "job_name",
+    "partition",
+    "time",
+    "gpu_type",
+    "account",
+    "qos",
+    "constraint",
+    "container",
+    "python",
+)
+_TEXT_KEYS = (*PATH_KEYS, *(f"cluster.{name}" for name in _CLUSTER_TEXT))
+
+_HYDRA_SETTINGS = {
+    # The run folder is ours; Hydra gets no folder and no log of its own.
+    "hydra.run.dir": ".",
+    "hydra.output_subdir": "null",
+    "hydra.sweep.dir": "${run.dir}",
+    "hydra.sweep.subdir": ".",
+    "hydra/job_logging": "none",
+    "hydra/hydra_logging": "none",
+}
+
+
+def hydra_arguments(arguments: list[str]) -> list[str]:
+    flags, overrides = [], []
+    sweeping = bool({"--multirun", "-m"} & set(arguments))
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        if argument.startswith("--e"):
+            raise UserError("--experimental-rerun would load a pickle. Run the same command again instead.")
+        if (
+            argument.startswith("-")
+            or previous in _FLAGS_WITH_VALUE
+            or (previous in ("--info", "-i") and "=" not in argument)
+        ):
+            flags.append(argument)
+        else:
+            overrides.append(_as_text(argument, sweeping))
+    given = {override.partition("=")[0] for override in overrides}
+    settings = [f"{key}={value}" for key, value in _HYDRA_SETTINGS.items() if key not in given]
+    # argparse wants the overrides in one run.
+    return [*settings, *overrides, *flags]
+
+
+def _as_text(override: str, sweeping: bool) -> str:
+    """Quote the value of a text key, unless it is already quoted, null, or a list to sweep."""
+    key, equals, value = override.partition("=")
+    if not equals or key.lstrip("+") not in _TEXT_KEYS or value == "null":
+        return override
+    if re.fullmatch(r"""(['"]).*\1""", value, re.DOTALL) or (sweeping and "," in value and _parses(override)):
+        return override
+    escaped = re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value)
+    return f"{key}='{escaped}'"
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_override(override)
+    except HydraException:
+        return False
+    return True

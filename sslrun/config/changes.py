@@ -1,0 +1,20 @@
+"""Whether a config continues the same training as a checkpoint's."""
+
+from typing import Any
+
+from sslrun.config.schema import Config, defaults_of, settings_of
+
+
+def changed_settings(before: dict[str, Any], config: Config) -> list[str]:
+    """One line for each key that alters the training and differs from the stored config `before`."""
+    # These only feed `optim.lr` and the number of steps, which are compared.
+    derived = {"optim.base_lr", "optim.lr_scaling"} | ({"train.epochs"} if config.train.steps else set())
+    lines = []
+    for key, value, rules in settings_of(config):
+        section, _, name = key.rpartition(".")
+        node = getattr(config, section) if section else config
+        # A key that is newer than the checkpoint had the effect of its default.
+        old = (before.get(section, {}) if section else before).get(name, defaults_of(type(node)).get(name))
+        if old != value and not rules.operational and key not in derived:
+            lines.append(f"{key}: {old} before, {value} now")
+    return lines

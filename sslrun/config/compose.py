@@ -1,0 +1,115 @@
+"""Runs a command under Hydra, and rewords Hydra's errors."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from sslrun.config.arguments import hydra_arguments
+from sslrun.config.parse import SECTIONS, common_keys
+from sslrun.config.schema import Config, defaults_of
+from sslrun.config.values import UnknownKey
+from sslrun.data.config import SMALL_IMAGE_SIDE
+from sslrun.errors import UserError, not_an_option
+from sslrun.launch.config import ClusterConfig
+from sslrun.launch.failure import Failure, describe
+from sslrun.models.config import MODEL_CONFIGS
+
+Values = dict[str, Any]
+
+_CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+
+
+def register_defaults() -> None:
+    """The dataclasses hold the defaults. Hydra gets them untyped, so that one checker words every error."""
+    store = ConfigStore.instance()
+    store.store("defaults", {name: defaults_of(schema) for name, schema in SECTIONS.items()} | defaults_of(Config))
+    store.store("slurm_defaults", defaults_of(ClusterConfig), group="schema", package="cluster")
+    for name, schema in MODEL_CONFIGS.items():
+        store.store(name, {"name": name, **defaults_of(schema)}, group="schema", package="model")
+    OmegaConf.register_new_resolver("by_size", _by_size, replace=True)
+
+
+def _by_size(small: Any, large: Any, *, _root_: DictConfig) -> Any:
+    size = _root_.data.size
+    return small if isinstance(size, int | float) and size <= SMALL_IMAGE_SIDE else large
+
+
+def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) -> None:
+    """Compose configs/NAME.yaml with the arguments, and call `job` with the values of each job in the sweep."""
+
+    failures: list[Failure] = []
+    process = os.getpid()
+
+    def task(composed: DictConfig) -> None:
+        try:
+            job(_values(composed))
+        except Exception as error:
+            if os.getpid() != process:  # Under a launcher plug-in, Hydra carries the error home.
+                raise
+            failures.append(describe(_reworded(error) if isinstance(error, _CONFIG_ERRORS) else error))
+            if HydraConfig.get().mode == RunMode.MULTIRUN:  # One bad job does not end a sweep.
+                print(f"error in job {HydraConfig.get().job.num}: {failures[-1].message}", file=sys.stderr)
+                failures[-1].message = f"{len(failures)} of the sweep's jobs failed."
+
+    register_defaults()
+    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+    sys.argv = [f"sslrun {name}", *hydra_arguments(arguments)]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print the error itself and exit with 1.
+    try:
+        hydra.main("pkg://sslrun.configs", name, version_base="1.3")(task)()
+    except _CONFIG_ERRORS as error:
+        raise _reworded(error) from None
+    finally:
+        sys.argv = argv
+        if full_error is None:
+            del os.environ["HYDRA_FULL_ERROR"]
+    if failures:
+        raise failures[-1].as_error()
+
+
+def _values(composed: DictConfig) -> Values:
+    register_defaults()  # A launcher plug-in runs the job in a new process.
+    values = cast(Values, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    if HydraConfig.get().mode == RunMode.MULTIRUN and isinstance(values.get("run"), dict):
+        values["run"]["dir"] = os.path.join(str(values["run"].get("dir")), str(HydraConfig.get().job.num))
+    return values
+
+
+def _reworded(error: Exception) -> UserError:
+    message = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        return not_an_option(group, choice, error.options)
+    if isinstance(error, OverrideParseException):
+        return UserError(
+            f"Cannot read the argument {error.override!r}.\n"
+            "Write key=value, and quote a value that has special characters: \"key='a (b)'\"."
+        )
+    if match := re.match(r"Could not override '([^']+)'", message):
+        return UnknownKey(match[1], _keys_near(error.__cause__, match[1]))
+    if isinstance(error, OmegaConfBaseException) and error.full_key:
+        if message.startswith("Missing mandatory value"):
+            return UserError(f"{error.full_key} needs a value.")
+        return UserError(f"{error.full_key}: {message.splitlines()[0]}")
+    cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+    return UserError(message.partition("\nConfig search path")[0].strip() + cause)
+
+
+def _keys_near(cause: BaseException | None, key: str) -> list[str]:
+    """The keys of the model and the method are known only from the section where the look-up failed."""
+    known = [*common_keys(), *SECTIONS, "recipe"]
+    section, parent = key.partition(".")[0], getattr(cause, "parent_node", None)
+    if isinstance(parent, DictConfig) and "." in str(getattr(cause, "full_key", "")):
+        known += [f"{section}.{name!s}" for name in parent]
+    return list(dict.fromkeys(known))

@@ -1,0 +1,95 @@
+"""Turns composed values into a `Config`, and refuses keys that contradict each other."""
+
+import dataclasses
+import os
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from sslrun.config.schema import PATH_KEYS, Config
+from sslrun.config.values import UnknownKey, checked, fill
+from sslrun.errors import UserError, not_an_option
+from sslrun.models.config import MODEL_CONFIGS
+from sslrun.settings import rules_of
+
+SECTIONS: dict[str, type] = {
+    name: hint for name, hint in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(hint)
+}
+
+
+def common_keys() -> list[str]:
+    """The keys that exist whatever the model and the method."""
+    return [
+        "seed",
+        *(f"{name}.{f.name}" for name, schema in SECTIONS.items() for f in dataclasses.fields(schema)),
+    ]
+
+
+def parse_config(values: Mapping[str, Any]) -> Config:
+    for name, value in values.items():
+        if name not in SECTIONS and name != "seed":
+            inner = f".{next(iter(value))}" if isinstance(value, Mapping) and value else ""
+            raise UnknownKey(f"{name}{inner}", [*common_keys(), *SECTIONS, "recipe"])
+    sections: dict[str, Any] = {}
+    # The method comes last, because finding its schema imports torch.
+    for name in sorted(SECTIONS, key=lambda name: name == "loss"):
+        section = values.get(name, {})
+        sections[name] = fill(_schema(name, section), section, name, common_keys())
+    seed = next(field for field in dataclasses.fields(Config) if field.name == "seed")
+    config = Config(**sections, seed=checked("seed", values.get("seed", seed.default), int, rules_of(seed)))
+    _make_paths_absolute(config)
+    _check_data(config)
+    _check_engine(config)
+    config.optim.lr = config.optim.peak_lr(config.train.batch_size)
+    return config
+
+
+def _schema(section: str, values: Any) -> type:
+    """A saved config has lost its types, so the `name` key chooses them."""
+    options: Mapping[str, type]
+    if section == "model":
+        options = MODEL_CONFIGS
+    elif section == "loss":
+        from sslrun.methods.table import METHODS
+
+        options = {name: method.Config for name, method in METHODS.items()}
+    else:
+        return SECTIONS[section]
+    name = str(values.get("name") if isinstance(values, Mapping) else values)
+    if name not in options:
+        raise not_an_option(section, name, options)
+    return options[name]
+
+
+def _make_paths_absolute(config: Config) -> None:
+    for key in PATH_KEYS:
+        section, name = key.split(".")
+        path = getattr(getattr(config, section), name)
+        if path is not None and (not path or "\0" in path):
+            raise UserError(f"{key}={path!r} is not a path. Is a shell variable unset?")
+        if path is not None:
+            setattr(getattr(config, section), name, os.path.abspath(os.path.expanduser(path)))
+
+
+def _check_data(config: Config) -> None:
+    data = config.data
+    if data.name == "demo" and (data.path or data.val_path):
+        key = "data.path" if data.path else "data.val_path"
+        raise UserError(f"{key} is set, but data=demo uses the embedded images.\nAdd data=folder.")
+    if data.name != "demo" and data.path is None:
+        raise UserError(f"data={data.name} needs data.path=FOLDER.")
+
+
+def _check_engine(config: Config) -> None:
+    distributed = config.distributed
+    for key in ("cpu_offload", "shard_ranks"):
+        if getattr(distributed, key) and distributed.name != "fsdp":
+            raise UserError(
+                f"distributed.{key} does not work with distributed={distributed.name}.\nUse distributed=fsdp."
+            )
+    if distributed.name == "ddp" and distributed.static_graph and distributed.find_unused_parameters:
+        raise UserError(
+            "distributed.static_graph=true says that every step uses the same parameters, and "
+            "distributed.find_unused_parameters=true that it may not.\n"
+            "Keep one. A static graph allows parameters that are never used."
+        )

@@ -1,0 +1,71 @@
+"""The whole config. Importing it does not import torch, so help and most errors come at once."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from sslrun.checkpoint.config import CheckpointConfig
+from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.engines.config import DistributedConfig
+from sslrun.evaluation.config import EvalConfig
+from sslrun.methods.config import MethodConfig
+from sslrun.models.config import ModelConfig
+from sslrun.optim.config import OptimConfig
+from sslrun.run_folder import RunConfig
+from sslrun.settings import Rules, rules_of, setting
+from sslrun.training.config import TrainConfig
+
+PATH_KEYS = ("run.dir", "data.path", "data.val_path")
+
+
+@dataclass
+class Config:
+    run: RunConfig
+    data: DataConfig
+    views: ViewsConfig
+    model: ModelConfig
+    loss: MethodConfig
+    optim: OptimConfig
+    train: TrainConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    distributed: DistributedConfig
+    seed: int = setting("The seed of everything random.", 0, at_least=0, below=2**63)
+
+    def stored(self) -> dict[str, Any]:
+        """As a run keeps it: without the keys that hold for one invocation."""
+        values = dataclasses.asdict(self)
+        values["train"]["stop_at"], values["run"]["accept_changes"] = None, False
+        return values
+
+
+def settings_of(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Rules]]:
+    """Each dotted key of a config, with its value and rules."""
+    for field in dataclasses.fields(node):
+        value = getattr(node, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from settings_of(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, value, rules_of(field)
+
+
+def defaults_of(schema: type) -> dict[str, Any]:
+    fields = dataclasses.fields(schema)
+    plain = {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
+    return plain | {f.name: f.default_factory() for f in fields if f.default_factory is not dataclasses.MISSING}
+
+
+def to_yaml(values: dict[str, Any]) -> str:
+    """YAML that Hydra reads back as the same values."""
+    return OmegaConf.to_yaml(_escaped(values))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    # A folder may be named like an interpolation.
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's samples, ready for the network."""
+
+    views: list[Tensor]
+    """Each [n, 3, side, side]; global views first."""
+    labels: Tensor
+    indices: np.ndarray
+    keys: np.ndarray
+    """The samples' random keys (see `sslrun.seeding`), on the host."""
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        views = [view[rows] for view in self.views]
+        return Batch(views, self.labels[rows], self.indices[rows], self.keys[rows])
+
+    def split(self, size: int) -> list["Batch"]:
+        return [self[start : start + size] for start in range(0, len(self), size)]

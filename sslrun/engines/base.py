@@ -1,0 +1,115 @@
+"""The interface of an engine, and what holds when nothing is sharded."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sslrun import comm
+from sslrun.engines.config import DistributedConfig
+from sslrun.pieces import Piece
+from sslrun.precision import Precision
+
+
+class Engine(abc.ABC):
+    """Wraps one root module. A step is
+
+        engine.zero_grad()
+        for each micro-batch:
+            with engine.backward_pass(last): engine(inputs), then backward
+        the optimizer updates engine.shards
+        engine.share_update()
+
+    After the last pass, each shard's `grad` is the mean over the ranks of the sum over the passes,
+    or None if no rank used the parameter.
+    """
+
+    shards: dict[str, Tensor]
+    """This rank's parts of the trainable parameters, as plain tensors, by name."""
+
+    rehearsals = 0
+    """Throw-away passes that the engine needs before the first step."""
+
+    def __init__(self, root: nn.Module, config: DistributedConfig, precision: Precision) -> None:
+        self.root, self.config, self.precision = root, config, precision
+        root.to(precision.device, precision.dtype)
+        if comm.world_size() > 1:
+            # Equal seeds need not give equal bits on different processors.
+            for tensor in root.state_dict().values():
+                dist.broadcast(tensor, 0)
+        self._trainable = {name: weight for name, weight in root.named_parameters() if weight.requires_grad}
+        self._used: set[str] = set()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The root's forward. Under `no_grad` or in eval mode it never leads to a gradient reduction."""
+        with self.precision.autocast():
+            if torch.is_grad_enabled() and self.root.training:
+                return self._training_forward(*args, **kwargs)
+            with torch.no_grad():
+                return self._plain_forward(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def evaluation(self) -> Iterator[None]:
+        """Eval mode without gradient. All ranks must call the engine equally often inside."""
+        self.root.eval()
+        try:
+            # Compiling for each odd batch size would take longer than the evaluation.
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            self.root.train()
+
+    @abc.abstractmethod
+    def backward_pass(self, last: bool) -> AbstractContextManager[None]:
+        """Holds the forward and backward of one micro-batch."""
+
+    def zero_grad(self) -> None:
+        self._used.clear()
+        for shard in self.shards.values():
+            shard.grad = None
+
+    def share_update(self) -> None:  # noqa: B027
+        """Make the updated shards the root's parameters on every rank."""
+
+    def add_shards(self, value: Tensor) -> Tensor:
+        """From a sum over this rank's shards to the sum over the whole model."""
+        return value
+
+    def add_parts(self, values: Tensor) -> Tensor:
+        """From sums within each of this rank's shards to the sums within the whole parameters."""
+        return values
+
+    def model_pieces(self) -> dict[str, Piece]:
+        """This rank's view of the root's state. Writing into the tensors changes the root."""
+        return {name: Piece.replicated(tensor) for name, tensor in self.root.state_dict().items()}
+
+    def state_piece(self, name: str, state: Tensor) -> Piece:
+        """Places optimizer state of shard `name`: a scalar, or a tensor of the shard's shape."""
+        return Piece.replicated(state)
+
+    def _training_forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.root(*args, **kwargs)
+
+    def _plain_forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.root(*args, **kwargs)
+
+    def _use_channels_last(self) -> None:
+        for weight in self.root.parameters():
+            if weight.ndim == 4:
+                weight.data = weight.data.to(memory_format=torch.channels_last)
+
+    def _note_use(self, name: str, weight: Tensor) -> None:
+        weight.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, name))
+
+    def _on_gradient(self, name: str, weight: Tensor) -> None:
+        self._used.add(name)
+
+    def _used_anywhere(self) -> set[str]:
+        flags = comm.largest(*(name in self._used for name in self._trainable))
+        return {name for name, used in zip(self._trainable, flags, strict=True) if used}

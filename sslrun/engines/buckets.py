@@ -1,0 +1,68 @@
+"""Groups parameters into the buckets of ShardedDDP, and gives each bucket to one rank."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+def views_like(flat: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Consecutive views of `flat` with the tensors' shapes and strides, as fused optimizers need them."""
+    parts = flat.split([tensor.numel() for tensor in tensors.values()])
+    return {
+        name: part.as_strided(tensor.shape, tensor.stride())
+        for part, (name, tensor) in zip(parts, tensors.items(), strict=True)
+    }
+
+
+class Bucket:
+    """Gradients that travel together. Their buffer exists only from the first of them to their departure."""
+
+    def __init__(self, weights: dict[str, Tensor]) -> None:
+        self.weights = weights
+        self.size = sum(weight.numel() for weight in weights.values())
+        self.owner = 0
+        self._flat: Tensor | None = None
+        self._empty: dict[str, Tensor] = {}
+
+    @property
+    def full(self) -> bool:
+        return self._flat is not None and not self._empty
+
+    def put(self, name: str, gradient: Tensor, factor: float) -> None:
+        self._allocate()
+        torch.mul(gradient, factor, out=self._empty.pop(name))
+
+    def take(self) -> Tensor:
+        """The buffer, with zeros for the gradients that never came."""
+        flat = self._allocate()
+        for view in self._empty.values():
+            view.zero_()
+        self._flat, self._empty = None, {}
+        return flat
+
+    def _allocate(self) -> Tensor:
+        if self._flat is None:
+            self._flat = next(iter(self.weights.values())).new_empty(self.size)
+            self._empty = views_like(self._flat, self.weights)
+        return self._flat
+
+
+def plan_buckets(weights: Mapping[str, Tensor], buffer_size: int, ranks: int) -> list[Bucket]:
+    """Buckets of neighbouring parameters, last layer first, as backward will fill them."""
+    # With at least four buckets for each rank, the shares come out nearly equal.
+    limit = min(buffer_size, sum(weight.numel() for weight in weights.values()) // (4 * ranks))
+    groups: list[dict[str, Tensor]] = []
+    filled = 0
+    for name, weight in reversed(list(weights.items())):
+        if not groups or filled + weight.numel() > limit:
+            groups.append({})
+            filled = 0
+        groups[-1][name] = weight
+        filled += weight.numel()
+    buckets = [Bucket(group) for group in groups]
+    loads = [0] * ranks
+    for bucket in sorted(buckets, key=lambda bucket: -bucket.size):
+        bucket.owner = loads.index(min(loads))
+        loads[bucket.owner] += bucket.size
+    return buckets

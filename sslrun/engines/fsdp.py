@@ -1,0 +1,125 @@
+"""ZeRO-3 on torch's `fully_shard`: every parameter is split by rows, and a block is whole only while it runs."""
+
+import contextlib
+import datetime
+import functools
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from sslrun import comm
+from sslrun.engines.base import Engine
+from sslrun.engines.config import DistributedConfig
+from sslrun.errors import UserError
+from sslrun.models.backbone import units_of
+from sslrun.pieces import Piece
+from sslrun.precision import Precision
+
+
+class FSDP(Engine):
+    def __init__(self, root: nn.Module, config: DistributedConfig, precision: Precision) -> None:
+        super().__init__(root, config, precision)
+        if scalars := [name for name, weight in root.named_parameters() if weight.ndim == 0]:
+            raise UserError(f"distributed=fsdp cannot split the scalar parameter {scalars[0]}. Give it shape [1].")
+        mesh = self._mesh()
+        self._shard_group = mesh.get_group("shard")
+        self._first_replica = comm.rank() < self._shard_group.size()
+        on_gpu = precision.device.type == "cuda"
+        offload = CPUOffloadPolicy(pin_memory=on_gpu) if config.cpu_offload else OffloadPolicy()
+        prefixes = {module: f"{name}." if name else "" for name, module in root.named_modules()}
+        self._unwatched = set(self._trainable)
+        self._units: list[FSDPModule] = []
+        for unit in (*units_of(root), root):
+            own = [name for name, weight in unit.named_parameters() if not isinstance(weight, DTensor)]
+            fully_shard(unit, mesh=mesh, reshard_after_forward=config.reshard_after_forward, offload_policy=offload)
+            unit.register_forward_pre_hook(functools.partial(self._watch, prefixes[unit], own))
+            self._units.append(cast(FSDPModule, unit))
+        # Without this, ranks that use different parameters add up unrelated gradients.
+        self._sends_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+        if self._sends_unused:
+            self._units[-1].set_reduce_scatter_unused_params(True)
+        self._trainable = {name: weight for name, weight in root.named_parameters() if weight.requires_grad}
+        self.shards = {name: _local(weight) for name, weight in self._trainable.items()}
+
+    def _mesh(self) -> DeviceMesh:
+        """Built from our own groups, because those of `init_device_mesh` would ignore the timeout."""
+        ranks = torch.arange(comm.world_size()).view(-1, self.config.shard_ranks or comm.world_size())
+        timeout = datetime.timedelta(seconds=self.config.timeout_s)
+        device_type = self.precision.device.type
+        shard, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout)
+        if len(ranks) == 1:
+            return DeviceMesh.from_group(shard, device_type, mesh_dim_names=("shard",))
+        replicate, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist(), timeout)
+        return DeviceMesh.from_group([replicate, shard], device_type, ranks, mesh_dim_names=("replicate", "shard"))
+
+    def _watch(self, prefix: str, names: list[str], unit: nn.Module, inputs: Any) -> None:
+        """Gradients arrive at the unsharded parameters, which can be reached only during a forward."""
+        for name in names:
+            if prefix + name in self._unwatched:
+                self._unwatched.remove(prefix + name)
+                self._note_use(prefix + name, unit.get_parameter(name))
+
+    def _plain_forward(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = self.root(*args, **kwargs)
+        self._reshard()
+        return outputs
+
+    def _reshard(self) -> None:
+        """Free the unsharded parameters, so that modules hold their shards again (on the CPU, with offload).
+
+        Without `reshard_after_forward` only backward does this, so validation and a teacher would
+        stay whole. That costs memory, and worse: a teacher's update would go to the gathered copy
+        and be lost.
+        """
+        for unit in self._units:
+            unit.reshard()
+
+    @contextlib.contextmanager
+    def backward_pass(self, last: bool) -> Iterator[None]:
+        yield
+        self._reshard()
+        if not last:
+            return
+        used = self._used_anywhere()
+        if not self._sends_unused and used != self._used:
+            raise UserError(
+                f"Only some ranks used {min(used - self._used)}, which distributed=fsdp gets wrong in this "
+                "version of torch.\nUpgrade torch, or use distributed=sharded_ddp."
+            )
+        for name, weight in self._trainable.items():
+            # FSDP may move a shard in its first forward, to pad or pin it.
+            self.shards[name].data = _local(weight)
+            self.shards[name].grad = _local(weight.grad) if name in used and weight.grad is not None else None
+            weight.grad = None
+
+    def add_shards(self, value: Tensor) -> Tensor:
+        dist.all_reduce(value, group=self._shard_group)
+        return value
+
+    def add_parts(self, values: Tensor) -> Tensor:
+        return self.add_shards(values)
+
+    def model_pieces(self) -> dict[str, Piece]:
+        return {
+            name: self._piece(_local(tensor), tensor.shape) if isinstance(tensor, DTensor) else Piece.replicated(tensor)
+            for name, tensor in self.root.state_dict().items()
+        }
+
+    def state_piece(self, name: str, state: Tensor) -> Piece:
+        return self._piece(state, self._trainable[name].shape) if state.ndim else super().state_piece(name, state)
+
+    def _piece(self, rows: Tensor, shape: torch.Size) -> Piece:
+        rows_a_rank = -(-shape[0] // self._shard_group.size())
+        start = min(shape[0], rows_a_rank * self._shard_group.rank())
+        return Piece(rows, tuple(shape), start, write=self._first_replica)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return cast(DTensor, tensor).to_local().detach()

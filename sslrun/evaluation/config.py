@@ -1,0 +1,24 @@
+import math
+from dataclasses import dataclass
+
+from sslrun.settings import setting
+
+
+@dataclass
+class EvalConfig:
+    every_steps: int | None = setting(
+        "Validate at multiples of this step, besides the first and the last; null is each fifth of the run, "
+        "in whole epochs; 0 is never.",
+        None,
+        at_least=0,
+        operational=True,
+    )
+    batch_size: int = setting(
+        "Images in a validation batch, on which `val/loss` depends.", 256, at_least=2, operational=True
+    )
+    bank_size: int = setting("Most training images that kNN compares with.", 50_000, at_least=1, operational=True)
+    k: int = setting("Neighbours that vote, by cosine similarity.", 20, at_least=1, operational=True)
+    temperature: float = setting("A vote weighs exp(similarity / temperature).", 0.07, above=0, operational=True)
+
+    def interval(self, total_steps: int, steps_per_epoch: int) -> int:
+        return self.every_steps or steps_per_epoch * math.ceil(total_steps / steps_per_epoch / 5)

@@ -1,0 +1,1 @@
+"""Starts ranks or joins them, on one machine or under Slurm."""

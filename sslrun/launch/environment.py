@@ -1,0 +1,61 @@
+"""Finds the ranks that torchrun or srun has started."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+
+from sslrun.errors import UserError
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one rank stands."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+
+
+def found_place() -> Place | None:
+    """None for a command that was started alone, and so starts its own ranks."""
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        return Place(rank, world_size, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
+    # A batch script has SLURM_NTASKS and SLURM_PROCID too, but is not a step.
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        # Such as "4(x2),3".
+        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+        tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+        rank, world_size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
+        return Place(rank, world_size, int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])])
+    return None
+
+
+def meeting_point(place: Place) -> tuple[str, int]:
+    """The address and port of rank 0's store."""
+    env = os.environ
+    if "MASTER_ADDR" in env and "MASTER_PORT" in env:
+        return env["MASTER_ADDR"], int(env["MASTER_PORT"])
+    if "SLURM_STEP_ID" not in env:
+        raise UserError("RANK and WORLD_SIZE are set, so MASTER_ADDR and MASTER_PORT are needed too.")
+    # Below the range of outgoing connections, and different for jobs that share a node.
+    port = int(env.get("MASTER_PORT", 20000 + (int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])) % 10000))
+    if place.local_size == place.world_size:
+        return "127.0.0.1", port
+    return env.get("MASTER_ADDR") or _address_of_first_node(), port
+
+
+def _address_of_first_node() -> str:
+    """A node's Slurm name need not resolve, so ask for its address."""
+    try:
+        node = _scontrol("hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
+        return re.findall(r"NodeAddr=(\S+)", _scontrol("node", node))[0]
+    except (OSError, subprocess.CalledProcessError, IndexError) as error:
+        raise UserError(f"scontrol did not give the first node's address ({error}).\nSet MASTER_ADDR.") from None
+
+
+def _scontrol(*what: str) -> str:
+    return subprocess.run(["scontrol", "show", *what], capture_output=True, text=True, check=True).stdout

@@ -1,0 +1,46 @@
+"""What the user is told when something goes wrong."""
+
+import errno
+import time
+import traceback
+from dataclasses import dataclass, field
+
+from sslrun.errors import RunError, UserError
+
+MEMORY_ADVICE = (
+    "Try a smaller batch in each pass: train.micro_batch_size keeps the global batch, and train.batch_size "
+    "lowers it. train.activation_checkpointing=true and distributed=fsdp save memory too."
+)
+_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "Cannot allocate memory")
+_LOST_CONTACT_SIGNS = ("gloo/transport", "Connection closed by peer", "Connection reset by peer")
+
+
+@dataclass
+class Failure:
+    message: str
+    exit_status: int = 1
+    final: bool = False
+    """A restart would fail in the same way."""
+    echo: bool = False
+    """Only the consequence of another rank's failure."""
+    time: float = field(default_factory=time.time)
+
+    def as_error(self) -> RunError:
+        return (UserError if self.exit_status == UserError.exit_status else RunError)(self.message)
+
+
+def describe(error: BaseException, rank: int | None = None) -> Failure:
+    who, text = "sslrun" if rank is None else f"Rank {rank}", str(error)
+    if isinstance(error, RunError):
+        return Failure(text, error.exit_status, final=True)
+    if isinstance(error, MemoryError) or any(sign in text for sign in _MEMORY_SIGNS):
+        return Failure(f"{who} ran out of memory: {text.partition(chr(10))[0]}\n{MEMORY_ADVICE}", final=True)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(
+            f"The disk is full: {text}\nThe checkpoints are whole. Make room, then run the same command again.",
+            final=True,
+        )
+    if any(sign in text for sign in _LOST_CONTACT_SIGNS):
+        how = "waited distributed.timeout_s for" if "Timed out" in text else "lost contact with"
+        return Failure(f"{who} {how} another rank.", echo=True)
+    return Failure(f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

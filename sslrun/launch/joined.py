@@ -1,0 +1,124 @@
+"""Runs one of the ranks that torchrun or srun has started."""
+
+import contextlib
+import datetime
+import ipaddress
+import itertools
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from sslrun import processes
+from sslrun.engines.config import DistributedConfig
+from sslrun.errors import RunError, UserError
+from sslrun.launch.environment import Place, meeting_point
+from sslrun.launch.failure import describe
+from sslrun.launch.group import enter_group, gpu_count, require_a_gpu_each
+
+_JOBS = itertools.count()
+"""Numbers the jobs of a sweep, which share a store."""
+
+_TIME_TO_REPORT_S = 3
+"""A launcher kills all ranks once one has left, so the silent ones linger for the one that reports."""
+
+
+def run_joined(place: Place, config: DistributedConfig, work: Callable[[torch.device, int], None]) -> None:
+    _require_agreement(place, config)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        processes.die_with(os.getppid())
+        require_a_gpu_each(place.local_size, gpu_count(config))
+    processes.control.listen()
+    store = None
+    try:
+        address, port = meeting_point(place)
+        store = _meet(place, address, port, config.timeout_s)
+        one_machine = place.local_size == place.world_size or _is_loopback(address)
+        work(*enter_group(place, dist.PrefixStore("group", store), config, one_machine))
+        dist.destroy_process_group()
+    except Exception as error:
+        failure = describe(error, place.rank)
+        if store is None or _first_to_fail(store, failure.echo):
+            print(f"error: {failure.message}", file=sys.stderr, flush=True)
+        time.sleep(_TIME_TO_REPORT_S if place.world_size > 1 else 0)
+        # The usual exit would wait for collectives that will never complete.
+        os._exit(failure.exit_status)
+
+
+def _require_agreement(place: Place, config: DistributedConfig) -> None:
+    if config.nproc not in (None, place.local_size):
+        raise UserError(
+            f"distributed.nproc={config.nproc}, but the launcher started {place.local_size} ranks on this node."
+        )
+    if config.nnodes is not None and config.nnodes * place.local_size != place.world_size:
+        raise UserError(
+            f"distributed.nnodes={config.nnodes}, but the launcher started {place.world_size} ranks, "
+            f"{place.local_size} of them on this node."
+        )
+
+
+def _meet(place: Place, address: str, port: int, timeout_s: float) -> dist.Store:
+    """Connect to the store and wait for all ranks, so that a time-out can name the missing ones."""
+    deadline = time.monotonic() + timeout_s
+    hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    problem = f"The ranks did not meet at {address}:{port} within distributed.timeout_s={timeout_s:g}"
+    if not hosts and not _wait_until(lambda: _answers(address, port), deadline):
+        raise RunError(f"{problem}: rank 0 is missing, or rank {place.rank} cannot reach it.")
+    server = dist.TCPStore(
+        address,
+        port,
+        is_master=hosts,
+        timeout=datetime.timedelta(seconds=timeout_s),
+        wait_for_workers=False,
+        master_listen_fd=_listen_on_loopback(address, port) if hosts and _is_loopback(address) else None,
+    )
+    # After a restart, torchrun's store still holds the keys of the last attempt.
+    store = dist.PrefixStore(f"sslrun/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOBS)}", server)
+    keys = [f"present/{rank}" for rank in range(place.world_size)]
+    store.set(keys[place.rank], "")
+    if not _wait_until(lambda: store.check(keys), deadline):
+        missing = ", ".join(str(rank) for rank, key in enumerate(keys) if not store.check([key]))
+        raise RunError(f"{problem}. Missing ranks: {missing}.")
+    return store
+
+
+def _wait_until(condition: Callable[[], bool], deadline: float) -> bool:
+    while not condition():
+        if processes.control.signal in (signal.SIGINT, signal.SIGTERM):
+            raise RunError("Stopped by a signal while waiting for the other ranks.")
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
+def _answers(address: str, port: int) -> bool:
+    try:
+        socket.create_connection((address, port), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def _is_loopback(address: str) -> bool:
+    """By its spelling: Debian resolves a machine's own name to 127.0.1.1, though other nodes reach it."""
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(address).is_loopback
+    return address == "localhost"
+
+
+def _listen_on_loopback(address: str, port: int) -> int:
+    """Left to itself, the store listens on every interface."""
+    return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET).detach()
+
+
+def _first_to_fail(store: dist.Store, echo: bool) -> bool:
+    try:
+        return store.add("failures", 1) == 1
+    except dist.DistError:  # The store went down with rank 0, which has had its say unless it was killed.
+        return not echo

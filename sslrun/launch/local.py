@@ -1,0 +1,152 @@
+"""Starts the ranks of one machine, and watches over them."""
+
+import contextlib
+import dataclasses
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sslrun import processes
+from sslrun.engines.config import DistributedConfig
+from sslrun.launch.environment import Place
+from sslrun.launch.failure import MEMORY_ADVICE, Failure, describe
+from sslrun.launch.group import enter_group, gpu_count
+
+Work = Callable[[torch.device, int], None]
+"""A rank's job, given its device and its share of the cores."""
+
+
+class LocalRanks:
+    """Even a single rank gets its own process, so that somebody is left to report its death."""
+
+    def __init__(self, work: Work, count: int, config: DistributedConfig) -> None:
+        self._work, self.count, self._config = work, count, config
+        # A forked process cannot use CUDA if any library has touched it in the parent.
+        self._context: Any = multiprocessing.get_context("spawn" if gpu_count(config) else processes.START_METHOD)
+        self._processes: list[multiprocessing.Process] = []
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._beats = self._context.RawArray("d", count)
+        self._interrupts = 0
+
+    def start(self) -> list[int | None]:
+        """Returns the process ids."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="sslrun-")
+        self._beats[:] = [time.monotonic()] * self.count
+        sys.stdout.flush()
+        with processes.stop_signals_blocked():
+            for rank in range(self.count):
+                place = Place(rank, self.count, rank, self.count)
+                arguments = (
+                    self._work,
+                    place,
+                    self._config,
+                    Path(self._scratch.name),
+                    self._beats,
+                    os.getpid(),
+                )
+                self._processes.append(self._context.Process(target=_rank_main, args=arguments))
+                self._processes[-1].start()
+            if processes.control.signal:
+                self._forward(processes.control.signal)
+        return [process.pid for process in self._processes]
+
+    @property
+    def running(self) -> bool:
+        return any(process.exitcode is None for process in self._processes)
+
+    def poll(self, wait_s: float) -> Failure | None:
+        """The cause, once a rank has failed or frozen."""
+        if alive := [process.sentinel for process in self._processes if process.exitcode is None]:
+            multiprocessing.connection.wait(alive, wait_s)
+        if self._interrupts > 1:
+            return Failure("Interrupted twice, so the steps since the last checkpoint are not saved.", final=True)
+        if any(process.exitcode for process in self._processes):
+            return self._cause()
+        # While one rank lives, it notices a frozen one itself. This catches all freezing at once.
+        if time.monotonic() - max(self._beats) > 1.5 * self._config.timeout_s:
+            return Failure(f"No rank has made progress within distributed.timeout_s={self._config.timeout_s:g}.")
+        return None
+
+    def kill(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+        self._processes = []
+        if self._scratch is not None:
+            self._scratch.cleanup()
+
+    def _cause(self) -> Failure:
+        assert self._scratch is not None
+        failures = [Failure(**json.loads(path.read_text())) for path in Path(self._scratch.name).glob("*.json")]
+        if all(failure.echo for failure in failures):
+            time.sleep(0.2)  # A dying rank closes its connections before it has an exit code.
+            for rank, process in enumerate(self._processes):
+                if process.exitcode and process.exitcode < 0:
+                    name = signal.Signals(-process.exitcode).name
+                    advice = (
+                        f" The system does that when memory runs out.\n{MEMORY_ADVICE}" if name == "SIGKILL" else ""
+                    )
+                    return Failure(f"Rank {rank} was killed by {name}.{advice}")
+        return min(failures, key=lambda f: (f.echo, f.time), default=Failure("A rank ended without saying why."))
+
+    @contextlib.contextmanager
+    def forwarding_signals(self) -> Iterator[None]:
+        before = {number: signal.signal(number, self._on_signal) for number in processes.STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        processes.control.signal = processes.control.signal or number
+        self._interrupts += number == signal.SIGINT
+        if number == signal.SIGINT and self._interrupts == 1:
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to exit at once.\n")
+        self._forward(number)
+
+    def _forward(self, number: int) -> None:
+        for process in self._processes:
+            if process.pid is not None and process.exitcode is None:
+                os.kill(process.pid, number)
+
+
+def _rank_main(work: Work, place: Place, config: DistributedConfig, scratch: Path, beats: Any, launcher: int) -> None:
+    def beat() -> None:
+        beats[place.rank] = time.monotonic()
+
+    processes.die_with(launcher)
+    # One Ctrl-C arrives twice, from the terminal and from the launcher, which does the counting.
+    processes.control.exits_on_second_interrupt = False
+    processes.control.beat = beat
+    processes.control.listen()
+    status = 0
+    try:
+        store = dist.FileStore(str(scratch / "store"), place.world_size)
+        work(*enter_group(place, store, config, one_machine=True))
+        dist.destroy_process_group()
+    except BaseException as error:
+        failure = describe(error, place.rank)
+        status = failure.exit_status
+        try:
+            (scratch / str(place.rank)).write_text(json.dumps(dataclasses.asdict(failure)))
+            (scratch / str(place.rank)).rename(scratch / f"{place.rank}.json")
+        except OSError:
+            print(f"error: {failure.message}", file=sys.stderr)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    # The usual exit would wait for collectives that will never complete.
+    os._exit(status)

@@ -1,0 +1,76 @@
+"""Trains a config on the ranks that are found, or else on its own."""
+
+import contextlib
+import functools
+import os
+
+import torch
+
+from sslrun import comm
+from sslrun.config.schema import Config
+from sslrun.errors import UserError
+from sslrun.launch.environment import found_place
+from sslrun.launch.failure import Failure
+from sslrun.launch.group import gpu_count, require_a_gpu_each
+from sslrun.launch.joined import run_joined
+from sslrun.launch.local import LocalRanks
+from sslrun.run.plan import make_plan
+from sslrun.run.rank import train_rank
+from sslrun.run_folder import RunFolder
+
+
+def train(config: Config) -> None:
+    if (place := found_place()) is not None:
+        run_joined(place, config.distributed, functools.partial(_plan_and_train, config))
+        return
+    if (config.distributed.nnodes or 1) > 1:
+        raise UserError(
+            f"distributed.nnodes={config.distributed.nnodes} needs a launcher on each node.\n"
+            "Use `sslrun submit`, srun or torchrun."
+        )
+    gpus = gpu_count(config.distributed)
+    count = config.distributed.nproc or gpus or 1
+    require_a_gpu_each(count, gpus)
+    # OpenMP's threads do not survive a fork, so the launcher must start none.
+    torch.set_num_threads(1)
+    plan = make_plan(config, count)
+    plan.load_small_data()
+    ranks = LocalRanks(functools.partial(train_rank, plan), count, config.distributed)
+    with ranks.forwarding_signals():
+        failure = _supervise(ranks, config.distributed.max_restarts)
+    if failure is not None:
+        _record(failure, RunFolder(config.run.dir))
+        raise failure.as_error()
+
+
+def _plan_and_train(config: Config, device: torch.device, cores: int) -> None:
+    # The default folder is named after the time, which each rank has read for itself.
+    config.run.dir = os.fsdecode(comm.from_first_rank(lambda: os.fsencode(config.run.dir)))
+    plan = make_plan(config, comm.world_size())
+    plan.load_small_data()
+    train_rank(plan, device, cores)
+
+
+def _supervise(ranks: LocalRanks, max_restarts: int) -> Failure | None:
+    if max_restarts:
+        from sslrun.launch.elastic import run_with_restarts
+
+        return run_with_restarts(ranks, max_restarts)
+    try:
+        ranks.start()
+        while True:
+            running = ranks.running
+            if (failure := ranks.poll(0.1)) or not running:
+                return failure
+    finally:
+        ranks.kill()
+
+
+def _record(failure: Failure, folder: RunFolder) -> None:
+    """A killed rank could not. The lock tells whether the folder is ours, or a live job's that refused us."""
+    if not folder.was_locked():
+        return
+    with contextlib.suppress(UserError, OSError), folder.locked(patience_s=0.5):
+        folder.mark_failed(failure.message.partition("\n")[0])
+        with open(folder.log, "a", encoding="utf-8", errors="backslashreplace") as log:
+            log.write(f"error: {failure.message}\n")

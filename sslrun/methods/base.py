@@ -1,0 +1,72 @@
+"""What a method is. The split into `encode` and `loss` gives every method exact accumulation."""
+
+import abc
+import itertools
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sslrun.data.batch import Batch
+from sslrun.data.crops import view_keys
+from sslrun.methods.config import MethodConfig
+from sslrun.models.backbone import Backbone
+from sslrun.schedules import Progress
+
+Outputs = dict[str, Tensor]
+"""Each tensor has one row a sample."""
+
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+class Method(nn.Module, abc.ABC):
+    """The root module that an engine wraps. Its buffers and frozen parameters are equal on all ranks."""
+
+    Config: ClassVar[type[MethodConfig]]
+    min_views: ClassVar[int] = 2
+    couples_samples: ClassVar[bool] = True
+    """False when the loss is a mean of terms of one sample each, which saves a pass under accumulation."""
+
+    def __init__(self, config: Any, backbone: Backbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    @abc.abstractmethod
+    def encode(self, batch: Batch) -> Outputs:
+        """Works sample by sample, BatchNorm aside, and is the only user of trainable parameters."""
+
+    @abc.abstractmethod
+    def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        """A scalar whose mean over the ranks is the global batch's loss. `comm` reaches the other ranks."""
+
+    def features(self, images: Tensor) -> Tensor:
+        """What is evaluated."""
+        return self.backbone(images)
+
+    def frozen(self, progress: Progress) -> tuple[str, ...]:
+        """Prefixes of the parameters that this step must not update, not even by decay or momentum."""
+        return ()
+
+    def after_step(self, outputs: Outputs, progress: Progress) -> None:
+        """The only place to change state such as a teacher or a queue. Runs without gradient."""
+
+    def forward(self, batch: Batch, features_only: bool = False) -> Outputs:
+        # Engines hook the root's forward, so every use of the parameters has to enter here.
+        outputs = {"features": self.features(batch.views[0])} if features_only else self.encode(batch)
+        # Losses are computed in at least fp32.
+        return {key: value.float() if value.dtype in _HALF_TYPES else value for key, value in outputs.items()}
+
+
+def concatenate(parts: list[Outputs]) -> Outputs:
+    return parts[0] if len(parts) == 1 else {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+
+def encode_views(backbone: Backbone, batch: Batch) -> Tensor:
+    """Features [views, n, feature_dim], from one pass for each resolution."""
+    features = []
+    for _, group in itertools.groupby(range(len(batch.views)), key=lambda view: batch.views[view].shape):
+        views = list(group)
+        keys = np.concatenate([view_keys(batch.keys, view) for view in views])
+        features.append(backbone(torch.cat([batch.views[view] for view in views]), keys))
+    return torch.cat(features).unflatten(0, (len(batch.views), len(batch)))

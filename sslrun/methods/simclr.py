@@ -1,0 +1,61 @@
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sslrun import comm
+from sslrun.data.batch import Batch
+from sslrun.methods.base import Method, Outputs, encode_views
+from sslrun.methods.config import MethodConfig
+from sslrun.models.backbone import Backbone
+from sslrun.models.heads import mlp
+from sslrun.schedules import Progress
+from sslrun.settings import setting
+
+
+@dataclass
+class SimCLRConfig(MethodConfig):
+    temperature: float = setting("Divides the cosine similarities.", above=0)
+    hidden_dim: int = setting("Width of the projection head's hidden layer.", at_least=1)
+    output_dim: int = setting("Width of the projections.", at_least=1)
+    batch_norm: bool = setting("BatchNorm in the head.")
+
+
+class SimCLR(Method):
+    """Chen et al., "A Simple Framework for Contrastive Learning of Visual Representations", 2020."""
+
+    Config = SimCLRConfig
+
+    def __init__(self, config: SimCLRConfig, backbone: Backbone) -> None:
+        super().__init__(config, backbone)
+        self.temperature = config.temperature
+        self.head = mlp([backbone.feature_dim, config.hidden_dim, config.output_dim], config.batch_norm)
+
+    def encode(self, batch: Batch) -> Outputs:
+        features = encode_views(self.backbone, batch)
+        projections = self.head(features.flatten(0, 1)).unflatten(0, features.shape[:2])
+        return {"projections": projections.transpose(0, 1)}
+
+    def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        return nt_xent(outputs["projections"], self.temperature)
+
+
+def nt_xent(projections: Tensor, temperature: float) -> Tensor:
+    """The mean of -log(e^p / (e^p + sum of e^q)) over ordered pairs of views of one image.
+
+    `projections` is [n, views, dim]. p is the pair's similarity over the temperature, and the q are
+    those of its first view to all views of all other images. A rank computes only its own rows.
+    """
+    count, views, _ = projections.shape
+    own = F.normalize(projections, dim=2)
+    everyone = comm.gather(own)
+    anchors = own / temperature
+    logits = anchors @ everyone.flatten(0, 1).T  # [n, views, global batch * views]
+    images = torch.arange(len(everyone), device=own.device)
+    same_image = comm.own_rows(images)[:, None, None] == images.repeat_interleave(views)
+    negatives = logits.masked_fill(same_image, torch.finfo(logits.dtype).min).logsumexp(dim=2, keepdim=True)
+    positives = anchors @ own.transpose(1, 2)  # [n, views, views]
+    other_view = 1 - torch.eye(views, dtype=own.dtype, device=own.device)
+    terms = torch.logaddexp(positives, negatives) - positives
+    return (terms * other_view).sum() / (count * views * (views - 1))

@@ -1,0 +1,29 @@
+from collections import OrderedDict
+
+import numpy as np
+from torch import Tensor, nn
+
+from sslrun.models.backbone import Backbone
+from sslrun.models.config import ConvNetConfig
+
+
+class ConvNet(Backbone):
+    """Four 3x3 conv-BN-ReLU layers and average pooling: small enough to pretrain on a CPU."""
+
+    def __init__(self, config: ConvNetConfig) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        channels = 3
+        for number, stride in enumerate((2, 2, 1, 2)):
+            width = config.width * 2**number
+            conv = nn.Conv2d(channels, width, 3, stride, padding=1, bias=False)
+            layer = OrderedDict(conv=conv, bn=nn.BatchNorm2d(width), relu=nn.ReLU(inplace=True))
+            self.layers.append(nn.Sequential(layer))
+            channels = width
+        self.feature_dim = channels
+
+    def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
+        return self.layers(images).mean(dim=(2, 3))
+
+    def units(self) -> list[nn.Module]:
+        return list(self.layers)

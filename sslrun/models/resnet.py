@@ -1,0 +1,28 @@
+import numpy as np
+from torch import Tensor, nn
+from torchvision.models import resnet
+
+from sslrun.data.config import SMALL_IMAGE_SIDE
+from sslrun.models.backbone import Backbone
+from sslrun.models.config import ResNetConfig
+
+_LAYOUTS = {"resnet18": (resnet.BasicBlock, [2, 2, 2, 2]), "resnet50": (resnet.Bottleneck, [3, 4, 6, 3])}
+
+
+class ResNet(resnet.ResNet, Backbone):
+    """torchvision's ResNet, with its parameter names and without its classifier."""
+
+    def __init__(self, config: ResNetConfig, image_size: int) -> None:
+        super().__init__(*_LAYOUTS[config.name], num_classes=1, zero_init_residual=config.zero_init_residual)
+        self.feature_dim = 512 * _LAYOUTS[config.name][0].expansion
+        self.fc = nn.Identity()
+        if config.stem == "small" or (config.stem == "auto" and image_size <= SMALL_IMAGE_SIDE):
+            self.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+            nn.init.kaiming_normal_(self.conv1.weight, mode="fan_out", nonlinearity="relu")
+            self.maxpool = nn.Identity()
+
+    def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
+        return super().forward(images)
+
+    def units(self) -> list[nn.Module]:
+        return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]

@@ -1,0 +1,81 @@
+"""A progress bar on a terminal, plain lines elsewhere, and the same lines in train.log."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from sslrun.schedules import Progress
+
+log = logging.getLogger(__name__)
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "shown_by_bar", False):
+            return
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        # A closed terminal or pipe must not end the run.
+        with contextlib.suppress(OSError):
+            encoding = sys.stdout.encoding or "utf-8"
+            tqdm.write((prefix + record.getMessage()).encode(encoding, "backslashreplace").decode(encoding))
+            sys.stdout.flush()
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by whatever cannot do without it."""
+
+
+@contextlib.contextmanager
+def _attached(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("sslrun")
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        with contextlib.suppress(OSError):
+            handler.close()
+
+
+def logging_to_console(enabled: bool) -> contextlib.AbstractContextManager[None]:
+    return _attached(_AboveTheBar() if enabled else logging.NullHandler())
+
+
+def logging_to_file(path: Path) -> contextlib.AbstractContextManager[None]:
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    return _attached(handler)
+
+
+class ProgressDisplay:
+    def __init__(self, start: Progress, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._bar = tqdm(
+            total=start.total_steps,
+            initial=start.step,
+            file=sys.stdout,
+            disable=None,
+            leave=False,
+            dynamic_ncols=True,
+            bar_format="{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left",
+        )
+
+    def advance(self) -> None:
+        self._bar.update()
+
+    def show(self, progress: Progress, loss: float, images_per_s: float) -> None:
+        state = f"epoch {progress.epochs:.1f}, loss {loss:.4f}, {images_per_s:,.0f} images/s"
+        left = tqdm.format_interval((progress.total_steps - progress.step) * self._batch_size / images_per_s)
+        self._bar.set_postfix_str(state)
+        line = f"step {progress.step}/{progress.total_steps}, {state}, {left} left"
+        log.info(line, extra={"shown_by_bar": not self._bar.disable})
+
+    def close(self) -> None:
+        self._bar.close()

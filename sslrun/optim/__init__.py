@@ -1,0 +1,1 @@
+"""Optimizers over plain tensors, which may be any engine's shards."""

@@ -1,0 +1,29 @@
+from dataclasses import dataclass
+
+from sslrun.settings import probability, setting
+
+REFERENCE_BATCH_SIZE = 256
+
+
+@dataclass
+class OptimConfig:
+    name: str = setting("The optimizer.", "adamw", choices=("sgd", "adamw", "lars"))
+    lr: float | None = setting(
+        "Peak learning rate, used as given; null scales `optim.base_lr` to the batch.", None, at_least=0
+    )
+    base_lr: float = setting("Peak learning rate for a batch of 256.", 1e-3, at_least=0)
+    lr_scaling: str = setting("How it grows with the batch.", "sqrt", choices=("linear", "sqrt", "none"))
+    warmup_fraction: float = probability("Share of the steps spent on a linear warm-up.", 0.1)
+    final_lr_fraction: float = probability("Share of the peak at which the cosine decay ends.", 0.0)
+    weight_decay: float = setting("Spares norms, biases, tokens and position embeddings.", 0.05, at_least=0)
+    clip_norm: float | None = setting("Limit on the global norm of the gradient.", None, above=0)
+    momentum: float = setting("For SGD and LARS.", 0.9, at_least=0, below=1)
+    trust: float = setting("LARS's trust coefficient.", 0.001, above=0)
+    betas: list[float] = setting("For AdamW.", [0.9, 0.999], length=2, at_least=0, below=1)
+    eps: float = setting("For AdamW.", 1e-8, above=0)
+
+    def peak_lr(self, batch_size: int) -> float:
+        if self.lr is not None:
+            return self.lr
+        exponent = {"linear": 1, "sqrt": 0.5, "none": 0}[self.lr_scaling]
+        return self.base_lr * (batch_size / REFERENCE_BATCH_SIZE) ** exponent

@@ -1,0 +1,28 @@
+"""What `train.precision` means on a device."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sslrun.hardware import fastest_precision
+
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    device: torch.device
+
+    @classmethod
+    def resolve(cls, name: str, device: torch.device) -> "Precision":
+        return cls(fastest_precision(device) if name == "auto" else name, device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of weights, gradients, augmentation and the loss. The 16-bit types apply inside the network only."""
+        return torch.float64 if self.name == "fp64" else torch.float32
+
+    def autocast(self) -> torch.autocast:
+        dtype = _AUTOCAST_TYPES.get(self.name)
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)

@@ -1,0 +1,60 @@
+"""How ranks and loader workers start, take signals and end."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+"""Forked processes share the imported libraries, the index and the cached images with their parent."""
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with(parent: int) -> None:
+    """Have Linux kill this process when its parent ends, however that happens."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+@contextlib.contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """Processes started inside inherit the block, so no signal can catch them unprepared."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class Control:
+    """A rank's line to whoever supervises it: stop signals come in, signs of life go out."""
+
+    def __init__(self) -> None:
+        self.signal = 0
+        """The first stop signal received."""
+        self.beat: Callable[[], None] = lambda: None
+        self.exits_on_second_interrupt = True
+        self._interrupted = False
+
+    def listen(self, signals: tuple[signal.Signals, ...] = STOP_SIGNALS) -> None:
+        for number in signals:
+            signal.signal(number, self._note)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+
+    def _note(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted and self.exits_on_second_interrupt:
+                os._exit(1)
+            self._interrupted = True
+        self.signal = self.signal or number
+
+
+control = Control()
+"""Signals belong to the process, so there is one."""

@@ -1,0 +1,1 @@
+"""From a `Config` to a running trainer: `plan` checks before any rank starts, and `rank` does the work."""

@@ -1,0 +1,166 @@
+"""Everything that can be checked and prepared before the ranks start. It writes nothing."""
+
+import dataclasses
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sslrun import comm
+from sslrun.checkpoint.manifest import Manifest, newest_manifest
+from sslrun.config.changes import changed_settings
+from sslrun.config.schema import Config
+from sslrun.data.cache import CachedSource, sample_shapes
+from sslrun.data.fingerprint import fingerprint, same_data
+from sslrun.data.splits import Splits, open_splits
+from sslrun.engines.config import DistributedConfig
+from sslrun.errors import UserError
+from sslrun.methods.base import Method
+from sslrun.methods.table import METHODS
+from sslrun.models.batchnorm import batch_norms
+from sslrun.models.build import build_backbone
+from sslrun.monitor.skipped import too_many_unreadable
+from sslrun.run_folder import RunFolder, index_name
+
+_ENGINE_KEYS = {
+    "reduce_buffer_size": ("ddp", "sharded_ddp"),
+    "gradient_as_bucket_view": ("ddp",),
+    "static_graph": ("ddp",),
+    "find_unused_parameters": ("ddp",),
+    "reshard_after_forward": ("fsdp",),
+}
+
+
+@dataclass
+class Plan:
+    config: Config
+    splits: Splits
+    identity: dict[str, Any]
+    """What decides the training besides the config: the data, and BatchNorm's group."""
+    warnings: list[str]
+
+    def load_small_data(self) -> None:
+        if RunFolder(self.config.run.dir).status().get("state") == "finished" and not self.config.run.accept_changes:
+            return
+        data = self.config.data
+        self.splits.cache(data, max(self.config.views.sizes(data.size)), comm.rank() == 0 and sys.stderr.isatty())
+        for source in (self.splits.train, self.splits.val):
+            unreadable = source.unreadable if isinstance(source, CachedSource) else {}
+            if source is not None and (error := too_many_unreadable(source, unreadable, data.max_bad_fraction)):
+                raise error
+
+
+def build_method(config: Config) -> Method:
+    return METHODS[config.loss.name](config.loss, build_backbone(config.model, config.data.size))
+
+
+def make_plan(config: Config, world_size: int) -> Plan:
+    _check_division(config, world_size)
+    with torch.device("meta"):
+        method = build_method(config)
+    _check_views(config, method)
+    folder = RunFolder(config.run.dir)
+    folder.require_usable()
+    previous = newest_manifest(folder.checkpoints)
+    splits, data, same = _open_data(config, folder, previous)
+    if len(splits.train) < config.train.batch_size:
+        fitting = len(splits.train) // world_size * world_size
+        cure = f"Try train.batch_size={fitting}." if fitting >= 2 else "Add images."
+        raise UserError(
+            f"There are {len(splits.train)} training images, fewer than train.batch_size={config.train.batch_size}.\n{cure}"
+        )
+    identity = {
+        "data": data,
+        "batch_norm": _normalization(config, world_size) if batch_norms(method) else None,
+    }
+    warnings = splits.warnings + _idle_keys(config.distributed)
+    if previous is not None:
+        warnings += _check_changes(config, previous, identity, same)
+    return Plan(config, splits, identity, warnings)
+
+
+def _check_division(config: Config, world_size: int) -> None:
+    batch, micro = config.train.batch_size, config.train.pass_size(world_size)
+    if batch % world_size:
+        nearest = max(1, round(batch / world_size)) * world_size
+        raise UserError(
+            f"train.batch_size={batch} is the global batch, and does not divide among {world_size} ranks "
+            f"(distributed.nproc times distributed.nnodes).\nTry train.batch_size={nearest}."
+        )
+    if (share := batch // world_size) % micro:
+        nearest = next(size for size in range(micro, 0, -1) if share % size == 0)
+        raise UserError(
+            f"train.micro_batch_size={micro} does not divide a rank's {share} images of train.batch_size={batch}.\n"
+            f"Try train.micro_batch_size={nearest}."
+        )
+    if world_size % (config.distributed.shard_ranks or 1):
+        raise UserError(
+            f"distributed.shard_ranks={config.distributed.shard_ranks} does not divide the {world_size} ranks "
+            "(distributed.nproc times distributed.nnodes)."
+        )
+
+
+def _check_views(config: Config, method: Method) -> None:
+    if config.views.count < method.min_views:
+        raise UserError(
+            f"loss={config.loss.name} needs {method.min_views} views, and views.global_count={config.views.global_count}."
+        )
+    if (side := min(config.views.sizes(config.data.size))) < method.backbone.smallest_side:
+        raise UserError(f"views.local_size={side} is below model.patch_size={method.backbone.smallest_side}.")
+
+
+def _open_data(config: Config, folder: RunFolder, previous: Manifest | None) -> tuple[Splits, dict[str, Any], bool]:
+    """The images, their description for the manifest, and whether they are the previous checkpoint's."""
+    if previous is not None:
+        before = previous["data"]
+        listing = folder.stored_index(before["index"]) if before["index"] else None
+        splits = open_splits(config.data, listing)
+        same_list = before["index"] == (splits.listing and index_name(splits.listing))
+        if same_list and same_data(before, fingerprint(splits.train)):
+            return splits, before, True
+    splits = open_splits(config.data)
+    for key, source in (("data.path", splits.train), ("data.val_path", splits.val)):
+        if source is not None and not sample_shapes(source):
+            raise UserError(f"{key}: none of the sampled images is readable, such as {source.name(0)!r}.")
+    return (
+        splits,
+        {**fingerprint(splits.train), "index": splits.listing and index_name(splits.listing)},
+        False,
+    )
+
+
+def _normalization(config: Config, world_size: int) -> dict[str, int]:
+    """The images that BatchNorm sees together, and how many such groups a pass has."""
+    size = config.train.pass_size(world_size)
+    if config.distributed.sync_batchnorm:
+        return {"images": size * world_size, "groups": 1}
+    return {"images": size, "groups": world_size}
+
+
+def _idle_keys(distributed: DistributedConfig) -> list[str]:
+    values = dataclasses.asdict(distributed) | {"reduce_buffer_size": distributed.buffer_elements}
+    return [
+        f"distributed.{key} has no effect with distributed={distributed.name}."
+        for key, engines in _ENGINE_KEYS.items()
+        if distributed.name not in engines and values[key] != getattr(DistributedConfig, key)
+    ]
+
+
+def _check_changes(config: Config, previous: Manifest, identity: dict[str, Any], same_images: bool) -> list[str]:
+    changes = changed_settings(previous["config"], config)
+    if not same_images:
+        counts = f"{previous['data']['images']} before, {identity['data']['images']} now"
+        changes.append(f"the training images are not the same ({counts})")
+    if (old := previous["batch_norm"]) and (new := identity["batch_norm"]) and old != new:
+        changes.append(
+            f"BatchNorm's group, set by the ranks and train.micro_batch_size: {old['groups']} x {old['images']} "
+            f"images before, {new['groups']} x {new['images']} now"
+        )
+    listed = "".join(f"\n  {change}" for change in changes)
+    if changes and not config.run.accept_changes:
+        raise UserError(
+            f"The run in {config.run.dir!r} was trained differently:{listed}\n"
+            "Restore these, choose another run.dir, or add run.accept_changes=true to continue with them."
+        )
+    return [f"Continuing with these changes:{listed}"] if changes else []

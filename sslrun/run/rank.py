@@ -1,0 +1,187 @@
+"""One rank's part of a run: build the objects, restore the checkpoint, train, and report."""
+
+import contextlib
+import logging
+import os
+import shlex
+import time
+
+import torch
+
+from sslrun import comm
+from sslrun.checkpoint.manifest import Manifest
+from sslrun.checkpoint.store import CheckpointStore
+from sslrun.checkpoint.tensors import TensorReader
+from sslrun.config.schema import Config, to_yaml
+from sslrun.data.loader import Loader, default_workers
+from sslrun.data.sampler import StepSampler
+from sslrun.data.source import Source
+from sslrun.engines.build import build_engine
+from sslrun.errors import UserError
+from sslrun.evaluation.validation import Validator
+from sslrun.files import write_atomically
+from sslrun.monitor.console import logging_to_console, logging_to_file
+from sslrun.monitor.monitor import Monitor, SilentMonitor
+from sslrun.monitor.skipped import SkippedImages
+from sslrun.precision import Precision
+from sslrun.run.plan import Plan, build_method
+from sslrun.run.versions import versions
+from sslrun.run_folder import RunFolder
+from sslrun.schedules import Progress
+from sslrun.training.gradients import Backprop
+from sslrun.training.learner import Learner
+from sslrun.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_SHARED_FOLDER_PATIENCE_S = 70
+"""NFS may remember for a minute that a name was missing."""
+
+
+def train_rank(plan: Plan, device: torch.device, cores: int) -> None:
+    """`cores` is this rank's share of its node."""
+    folder = RunFolder(plan.config.run.dir)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(logging_to_console(comm.rank() == 0))
+        if comm.rank() == 0:
+            stack.enter_context(folder.locked())
+            stack.enter_context(logging_to_file(folder.log))
+        _require_shared(folder, plan.config.distributed.timeout_s)
+        try:
+            _train(plan, folder, Precision.resolve(plan.config.train.precision, device), cores, stack)
+        except BaseException as error:
+            # Rank 0 may be killed before it learns of another rank's failure.
+            folder.mark_failed(str(error).partition("\n")[0] or type(error).__name__)
+            raise
+
+
+def build_learner(config: Config, precision: Precision) -> Learner:
+    train = config.train
+    torch.manual_seed(config.seed)
+    method = build_method(config)
+    engine = build_engine(method, config.distributed, precision, train.activation_checkpointing, train.compile)
+    backprop = Backprop(method, engine, train.pass_size(comm.world_size()), train.activation_checkpointing, config.seed)
+    return Learner(method, engine, backprop, config.optim, train.batch_size)
+
+
+def _train(plan: Plan, folder: RunFolder, precision: Precision, cores: int, stack: contextlib.ExitStack) -> None:
+    config, splits = plan.config, plan.splits
+    sampler = StepSampler(len(splits.train), config.train.batch_size, config.seed, comm.rank(), comm.world_size())
+    checkpoints = CheckpointStore(folder.checkpoints, config.checkpoint, config.distributed.timeout_s)
+    found = checkpoints.newest_good()
+    step = found[1]["step"] if found else 0
+    start = Progress(step, config.train.total_steps(sampler.steps_per_epoch), sampler.steps_per_epoch)
+    (finished,) = comm.largest(comm.rank() == 0 and folder.status().get("state") == "finished")
+    if finished and step >= start.total_steps:
+        log.info(f"The run in {folder.path} has already finished, at step {step}.")
+        return
+
+    _choose_kernels(config.train.deterministic)
+    learner = build_learner(config, precision)
+    details = {"config": config.stored(), **plan.identity, "versions": versions(precision)}
+    if found:
+        learner.load(TensorReader(*found))
+    _introduce(plan, learner, start, found[1] if found else None, details)
+
+    def loader_of(source: Source) -> Loader:
+        workers = (
+            default_workers(source, cores, precision.device) if config.data.workers is None else config.data.workers
+        )
+        return Loader(source, config.data, config.views, precision, workers)
+
+    loaders, validator = [loader_of(splits.train)], None
+    if splits.val is not None and config.eval.every_steps != 0:
+        loaders.append(loader_of(splits.val))
+        pass_size = config.train.pass_size(comm.world_size())
+        validator = Validator(
+            config.eval, learner.method, learner.engine, loaders[0], loaders[1], pass_size, config.seed
+        )
+    monitor = _open_folder(plan, folder, start, resumed=found is not None) if comm.rank() == 0 else SilentMonitor()
+    stack.callback(monitor.close)
+    skipped = SkippedImages(folder.skipped, loaders, config.data.max_bad_fraction)
+    trainer = Trainer(
+        config.train, learner, loaders[0], sampler, validator, checkpoints, monitor, skipped, details, start
+    )
+    reason = trainer.run()
+    if comm.rank() == 0:
+        monitor.close()
+        folder.set_status("stopped" if reason else "finished", trainer.progress.step, reason)
+        _conclude(trainer, folder, reason)
+    comm.largest(0)  # A launcher may end all ranks once one has left.
+
+
+def _require_shared(folder: RunFolder, timeout_s: float) -> None:
+    """Better now than at the first checkpoint. The other ranks also wait here until rank 0 has the lock."""
+    comm.largest(0)
+    deadline = time.monotonic() + min(_SHARED_FOLDER_PATIENCE_S, timeout_s / 2)
+    while not folder.was_locked():
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"Rank {comm.rank()} cannot see run.dir={str(folder.path)!r}.\n"
+                "Choose a folder on a file system that all nodes share."
+            )
+        time.sleep(0.5)
+
+
+def _choose_kernels(deterministic: bool) -> None:
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+def _open_folder(plan: Plan, folder: RunFolder, start: Progress, resumed: bool) -> Monitor:
+    text = to_yaml(plan.config.stored())
+    folder.set_status("running", start.step)
+    write_atomically(folder.config, text)
+    if plan.splits.listing:
+        folder.store_index(plan.splits.listing)
+    return Monitor(folder, start, resumed, plan.config.train.batch_size, text)
+
+
+def _introduce(plan: Plan, learner: Learner, start: Progress, previous: Manifest | None, details: Manifest) -> None:
+    config, splits, precision = plan.config, plan.splits, learner.engine.precision
+    parameters = sum(weight.numel() for weight in learner.method.backbone.parameters())
+    classes = f" in {len(splits.train.classes)} classes" if splits.train.classes else " without labels"
+    held_out = "no validation" if splits.val is None else f"{len(splits.val):,} for validation"
+    log.info(f"{config.loss.name} on {config.model.name} ({parameters / 1e6:.1f}M parameters) in {config.run.dir}")
+    log.info(f"{len(splits.train):,} images{classes}, {held_out}; views of {config.data.size} pixels")
+    log.info(
+        f"{start.total_steps:,} steps of {config.train.batch_size} images; {config.optim.name} at {config.optim.lr:.3g}; "
+        f"{config.distributed.name} on {comm.world_size()} x {precision.device.type} in {precision.name}"
+    )
+    for warning in plan.warnings:
+        log.warning(warning)
+    group = plan.identity["batch_norm"]
+    if group and group["images"] < config.train.batch_size:
+        cause = "ranks x train.micro_batch_size" if group["groups"] == 1 else "distributed.sync_batchnorm=false"
+        log.warning(
+            f"BatchNorm normalises {group['images']} images at a time ({cause}), not the whole batch. "
+            "The result depends on that group."
+        )
+    if previous is not None:
+        log.info(f"Continuing from step {start.step}.")
+        for name, now in details["versions"].items():
+            if (before := previous["versions"].get(name, now)) != now:
+                log.warning(
+                    f"{name} was {before} and is now {now}, so the last digits may differ from an unbroken run."
+                )
+
+
+def _conclude(trainer: Trainer, folder: RunFolder, reason: str | None) -> None:
+    step = trainer.progress.step
+    if reason:
+        command = "Run it again without train.stop_at" if reason == "train.stop_at" else "Run the same command"
+        log.info(
+            f"Stopped at step {step} by {reason}. {command}, with run.dir={shlex.quote(str(folder.path))}, to continue."
+        )
+    else:
+        log.info(f"Finished at step {step}.")
+    knn = trainer.monitor.series("val/knn_top1")
+    if 0 in knn and len(knn) > 1:
+        log.info(f"kNN top-1: {knn[0]:.2f}% untrained, {knn[max(knn)]:.2f}% at step {max(knn)}.")
+    if trainer.skipped.listed:
+        log.info(f"Unreadable images: {len(trainer.skipped.listed)}, listed in {folder.skipped}")
+    if trainer.saved_step:
+        log.info(f"Checkpoint: {trainer.checkpoints.path(trainer.saved_step)}")
+    log.info(f"Curves: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")

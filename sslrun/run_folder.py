@@ -1,0 +1,126 @@
+"""The entries of a run folder, its status and its lock."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sslrun.errors import UserError
+from sslrun.files import write_atomically
+from sslrun.settings import setting
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class RunConfig:
+    dir: str = setting("The run folder. An existing run continues.", "runs/${now:%Y-%m-%d_%H-%M-%S}", operational=True)
+    accept_changes: bool = setting(
+        "Continue although the data, or a setting that alters the training, has changed.",
+        False,
+        operational=True,
+    )
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = self.path / "checkpoints"
+        self.skipped = self.path / "skipped.tsv"
+        self.log = self.path / "train.log"
+        self._status = self.path / "status.json"
+        self._lock = self.path / ".lock"
+
+    def require_usable(self) -> None:
+        """Refuse a place that cannot be written, or where we would overwrite another program's files."""
+        existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
+        if not (os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)):
+            raise UserError(f"run.dir: {str(existing)!r} is not a folder that you can write to.")
+        if self.was_locked() or "step" in self.status() or any(self.checkpoints.glob("step-*/manifest.json")):
+            return
+        for entry in (self.config, self.metrics, self.checkpoints, self.skipped, self.log, self._status):
+            if entry.exists():
+                raise UserError(
+                    f"run.dir: {str(self.path)!r} is not a run of sslrun, and its {entry.name} would be "
+                    "overwritten.\nChoose a new or empty folder."
+                )
+
+    @contextlib.contextmanager
+    def locked(self, patience_s: float = 2) -> Iterator[None]:
+        """The kernel frees the lock when its holder dies, so a killed job leaves none behind."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        deadline = time.monotonic() + patience_s
+        with open(self._lock, "a") as file:
+            while not _try_lock(file.fileno()):
+                if time.monotonic() > deadline:
+                    raise UserError(
+                        f"Another job is running in run.dir={str(self.path)!r}.\n"
+                        "Stop that job, or choose another run.dir."
+                    )
+                time.sleep(0.1)
+            yield
+
+    def was_locked(self) -> bool:
+        return self._lock.exists()
+
+    def status(self) -> dict[str, Any]:
+        try:
+            status = json.loads(self._status.read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return status if isinstance(status, dict) else {}
+
+    def set_status(self, state: str, step: int, reason: str | None = None) -> None:
+        write_atomically(self._status, json.dumps({"state": state, "step": step, "reason": reason}) + "\n")
+
+    def mark_failed(self, reason: str) -> None:
+        """Leaves the status of an ended run as it is. On a full disk the failure itself matters more."""
+        status = self.status()
+        if status.get("state") == "running":
+            try:
+                self.set_status("failed", status["step"], reason)
+            except OSError:
+                with contextlib.suppress(OSError), open(self._status, "r+") as file:  # Needs no new block.
+                    file.write(json.dumps({"state": "failed", "step": status["step"], "reason": None}) + "\n")
+                    file.truncate()
+
+    def store_index(self, listing: bytes) -> None:
+        path = self._index(index_name(listing))
+        if self.stored_index(path.name) is None:
+            path.parent.mkdir(exist_ok=True)
+            write_atomically(path, listing)
+
+    def stored_index(self, name: str) -> bytes | None:
+        """The list of training images that a checkpoint names, unless it is lost or damaged."""
+        with contextlib.suppress(OSError):
+            listing = self._index(name).read_bytes()
+            if index_name(listing) == name:
+                return listing
+        return None
+
+    def _index(self, name: str) -> Path:
+        return self.path / "index" / name
+
+
+def index_name(listing: bytes) -> str:
+    return hashlib.sha256(listing).hexdigest()[:32]
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        log.warning("This file system has no locks (%s): a second job on this run would go unnoticed.", error)
+    return True

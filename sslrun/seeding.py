@@ -1,0 +1,63 @@
+"""Random numbers as a pure function of integers.
+
+A generator has a history; a hash has none. So a sample's draws are the same on any rank, in any
+worker, after any interruption and with any version of NumPy or torch.
+"""
+
+import enum
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Stream(enum.IntEnum):
+    """What the numbers are for. Changing a value changes every run."""
+
+    ORDER = 1
+    SAMPLE = 2
+    CROP = 3
+    COLOR = 4
+    DEPTH = 5
+    TORCH = 6
+    BANK = 7
+    REPLACEMENT = 8
+
+
+def derive(*parts: ArrayLike) -> np.ndarray:
+    """Hash integers, or arrays of them that broadcast together, to uint64 keys (SplitMix64's mixer)."""
+    key: np.ndarray = np.zeros((), np.uint64)
+    with np.errstate(over="ignore"):
+        for part in parts:
+            key = (key ^ np.asarray(part).astype(np.uint64)) + _GOLDEN_RATIO
+            key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+            key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+            key = key ^ (key >> np.uint64(31))
+    return key
+
+
+def uniform(keys: np.ndarray, stream: Stream, count: int) -> np.ndarray:
+    """`count` numbers in [0, 1) for each key: shape [*keys.shape, count]."""
+    bits = derive(derive(keys, stream)[..., None], np.arange(count))
+    return (bits >> np.uint64(11)) * 2.0**-53
+
+
+def shuffled(positions: np.ndarray, length: int, key: np.ndarray) -> np.ndarray:
+    """The items at `positions` of a random permutation of range(length).
+
+    A Feistel network permutes the next power of four, and is applied again to whatever lands
+    beyond `length`. The cost follows the number of positions, not the length.
+    """
+    half_bits = np.uint64(max(2, ((length - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    round_keys = derive(key, np.arange(6))
+    items = positions.astype(np.uint64)
+    pending = np.arange(len(items))
+    while len(pending):
+        left, right = items[pending] >> half_bits, items[pending] & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (derive(right ^ round_key) & mask)
+        items[pending] = (left << half_bits) | right
+        pending = pending[items[pending] >= length]
+    return items.astype(np.int64)

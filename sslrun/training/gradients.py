@@ -1,0 +1,71 @@
+"""The gradient of the global batch's loss, in as many forward passes as the memory needs."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from sslrun import comm
+from sslrun.data.batch import Batch
+from sslrun.engines.base import Engine
+from sslrun.methods.base import Method, Outputs, concatenate
+from sslrun.models.batchnorm import running_statistics, statistics_kept
+from sslrun.schedules import Progress
+from sslrun.seeding import Stream, derive
+
+
+class Backprop:
+    def __init__(self, method: Method, engine: Engine, pass_size: int, recomputes: bool, seed: int) -> None:
+        """`recomputes` tells that backward repeats the forward, as under activation checkpointing."""
+        self._method, self._engine = method, engine
+        self._pass_size, self._recomputes, self._seed = pass_size, recomputes, seed
+        self._statistics = running_statistics(method)
+
+    def __call__(self, batch: Batch, progress: Progress, scale: Tensor | float) -> tuple[Tensor, Outputs]:
+        """Leaves the gradient of scale * loss in the engine. Returns this rank's loss and outputs, detached."""
+        self._engine.zero_grad()
+        parts = batch.split(self._pass_size)
+        if len(parts) > 1 and self._method.couples_samples:
+            return self._with_cached_gradients(parts, progress, scale)
+        losses, outputs = [], []
+        for number, part in enumerate(parts):
+            with self._engine.backward_pass(last=number == len(parts) - 1):
+                output = self._encode(part, progress, number)
+                loss = self._method.loss(output, progress) / len(parts)
+                with statistics_kept(self._statistics) if self._recomputes else contextlib.nullcontext():
+                    (loss * scale).backward()
+            losses.append(loss.detach())
+            outputs.append({key: value.detach() for key, value in output.items()})
+        return torch.stack(losses).sum(), concatenate(outputs)
+
+    def rehearse(self, batch: Batch, progress: Progress) -> None:
+        """The passes that the engine wants before the first step. They leave no trace."""
+        for _ in range(self._engine.rehearsals):
+            with statistics_kept(self._statistics):
+                self(batch[: self._pass_size], progress, 1.0)
+
+    def _with_cached_gradients(
+        self, parts: list[Batch], progress: Progress, scale: Tensor | float
+    ) -> tuple[Tensor, Outputs]:
+        """Gao et al., 2021: differentiate the loss by the outputs, then encode again, part by part."""
+        with torch.no_grad():
+            outputs = concatenate([self._encode(part, progress, number) for number, part in enumerate(parts)])
+        leaves = {key: value.detach().requires_grad_(value.is_floating_point()) for key, value in outputs.items()}
+        loss = self._method.loss(leaves, progress)
+        (loss * scale).backward()
+        cached = {key: leaf.grad.split(self._pass_size) for key, leaf in leaves.items() if leaf.grad is not None}
+        with statistics_kept(self._statistics):
+            for number, part in enumerate(parts):
+                with self._engine.backward_pass(last=number == len(parts) - 1):
+                    output = self._encode(part, progress, number)
+                    keys = [key for key in cached if output[key].requires_grad]
+                    torch.autograd.backward([output[key] for key in keys], [cached[key][number] for key in keys])
+        return loss.detach(), outputs
+
+    def _encode(self, part: Batch, progress: Progress, number: int) -> Outputs:
+        # For dropout that draws from torch: both passes, and a resumed run, get the same numbers.
+        seed = int(derive(self._seed, Stream.TORCH, progress.step, comm.rank(), number))
+        torch.default_generator.manual_seed(seed)
+        if self._engine.precision.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        return self._engine(part)

@@ -1,0 +1,1 @@
+"""Scripts for maintainers. Run them from the repository root as `python -m tools.NAME`."""
