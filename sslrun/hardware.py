@@ -1,5 +1,6 @@
 """What this machine has, and how to get the most from it."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -41,6 +42,17 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def take_turns() -> None:
+    """Keep this thread, and those it starts, from preempting others when they wake.
+
+    With every core busy, gloo's event thread would preempt the thread that holds its lock and then
+    spin on that lock, which makes a small collective about three times slower.
+    """
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sslrun.config.arguments import hydra_arguments
-from sslrun.config.parse import SECTIONS, common_keys
+from sslrun.config.parse import SECTIONS, common_keys, parse_config
 from sslrun.config.schema import Config, defaults_of
 from sslrun.config.values import UnknownKey
 from sslrun.data.config import SMALL_IMAGE_SIDE
@@ -43,6 +43,14 @@ def register_defaults() -> None:
 def _by_size(small: Any, large: Any, *, _root_: DictConfig) -> Any:
     size = _root_.data.size
     return small if isinstance(size, int | float) and size <= SMALL_IMAGE_SIDE else large
+
+
+def compose_config(*overrides: str) -> Config:
+    """The config that `sslrun train` would get, for tools and tests."""
+    register_defaults()
+    with hydra.initialize_config_module("sslrun.configs", version_base="1.3"):
+        composed = hydra.compose("train", list(overrides))
+    return parse_config(cast(Values, OmegaConf.to_container(composed, resolve=True)))
 
 
 def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) -> None:

@@ -56,9 +56,9 @@ def checked(key: str, value: Any, hint: Any, rules: Rules) -> Any:
     (item_type,) = typing.get_args(hint)
     items = [_scalar(key, item, item_type, rules) for item in (value if isinstance(value, list) else [value])]
     if rules.interval and not (len(items) == 2 and items[0] <= items[1]):
-        raise UserError(f"{key}={_shown(value)} must be [low,high].")
+        raise UserError(f"{key}={shown(value)} must be [low,high].")
     if rules.length and len(items) != rules.length:
-        raise UserError(f"{key}={_shown(value)} must be a list of {rules.length} numbers.")
+        raise UserError(f"{key}={shown(value)} must be a list of {rules.length} numbers.")
     if not items and item_type is not str:
         raise UserError(f"{key} must not be empty.")
     return items
@@ -74,9 +74,9 @@ def _scalar(key: str, value: Any, kind: type, rules: Rules) -> Any:
     elif type(value) is int and kind is str:
         value = str(value)
     if kind in _TYPE_NAMES and type(value) is not kind and not rules.choices:
-        raise UserError(f"{key}={_shown(value)} must be {_TYPE_NAMES[kind]}.")
+        raise UserError(f"{key}={shown(value)} must be {_TYPE_NAMES[kind]}.")
     if rules.choices and value not in rules.choices:
-        raise not_an_option(key, _shown(value), rules.choices)
+        raise not_an_option(key, shown(value), rules.choices)
     bounds = {name: bound for name in _BOUNDS if (bound := getattr(rules, name)) is not None}
     if not all(_BOUNDS[name](value, bound) for name, bound in bounds.items()):
         allowed = " and ".join(f"{name.replace('_', ' ')} {bound}" for name, bound in bounds.items())
@@ -84,8 +84,8 @@ def _scalar(key: str, value: Any, kind: type, rules: Rules) -> Any:
     return value
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     """As it is typed on the command line."""
     if isinstance(value, list):
-        return f"[{','.join(map(_shown, value))}]"
+        return f"[{','.join(map(shown, value))}]"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -44,6 +44,8 @@ def enter_group(
         # A scheduler may show each rank only its own GPU.
         device = torch.device("cuda", place.local_rank % gpus)
         torch.cuda.set_device(device)
+    elif place.world_size > 1:
+        hardware.take_turns()
     dist.init_process_group(
         # Flags and offloaded shards stay on the host, so a GPU run has gloo as well.
         "cpu:gloo,cuda:nccl" if gpus else "gloo",

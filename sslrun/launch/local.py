@@ -39,6 +39,17 @@ class LocalRanks:
         self._beats = self._context.RawArray("d", count)
         self._interrupts = 0
 
+    def run(self) -> Failure | None:
+        """Until all ranks have ended, or one has failed."""
+        try:
+            self.start()
+            while True:
+                running = self.running
+                if (failure := self.poll(0.1)) or not running:
+                    return failure
+        finally:
+            self.kill()
+
     def start(self) -> list[int | None]:
         """Returns the process ids."""
         self._scratch = tempfile.TemporaryDirectory(prefix="sslrun-")

@@ -56,14 +56,7 @@ def _supervise(ranks: LocalRanks, max_restarts: int) -> Failure | None:
         from sslrun.launch.elastic import run_with_restarts
 
         return run_with_restarts(ranks, max_restarts)
-    try:
-        ranks.start()
-        while True:
-            running = ranks.running
-            if (failure := ranks.poll(0.1)) or not running:
-                return failure
-    finally:
-        ranks.kill()
+    return ranks.run()
 
 
 def _record(failure: Failure, folder: RunFolder) -> None:

@@ -9,10 +9,11 @@ class LossScale:
     This one is told by the global norm. It stays on the device and never waits for it.
     """
 
+    INITIAL = 2.0**16
     GROWTH_INTERVAL = 2000
 
     def __init__(self, device: torch.device) -> None:
-        self.scale = torch.tensor(2.0**16, device=device)
+        self.scale = torch.tensor(self.INITIAL, device=device)
         self.good_steps = torch.tensor(0, device=device)
 
     def update(self, overflow: Tensor) -> None:

@@ -85,8 +85,8 @@ class Learner:
             for key, tensor in self.optimizer.state.get(shard, {}).items():
                 pieces[f"optim/{self._optim.name}/{name}/{key}"] = self.engine.state_piece(name, tensor)
         if self.loss_scale:
-            for key, tensor in vars(self.loss_scale).items():
-                pieces[f"loss_scale/{key}"] = Piece.replicated(tensor)
+            for key in ("scale", "good_steps"):
+                pieces[f"loss_scale/{key}"] = Piece.replicated(getattr(self.loss_scale, key))
         return pieces
 
     def load(self, reader: TensorReader) -> None:

@@ -1,0 +1,61 @@
+"""Tests fork their ranks and commands from this process, so that torch is imported only once.
+
+Neither OpenMP's threads nor CUDA survive a fork. So this process computes on one thread and sees no
+GPU; the GPU tests start new interpreters.
+"""
+
+import os
+
+os.environ.setdefault("SSLRUN_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import gc
+import tarfile
+from pathlib import Path
+
+import pytest
+
+# Imported for the forks.
+import sslrun.apps.train
+
+import sslrun.engines.fsdp
+import sslrun.launch.start
+import sslrun.models.resnet  # noqa: F401
+from sslrun.methods.table import METHODS
+from tests.support.images import write_classes
+from tests.support.objects import config_of
+from tests.support.probe_method import Probe
+
+METHODS["probe"] = Probe
+config_of()  # Hydra loads its plug-ins and its grammar on first use.
+gc.freeze()  # Or each fork's first collection would copy all of that.
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """Overrides for 66 training and 23 validation images in three classes. Do not change the files."""
+    root = tmp_path_factory.mktemp("images")
+    write_classes(root / "train", 66, seed=0)
+    write_classes(root / "val", 23, seed=1)
+    return ["data=folder", f"data.path={root / 'train'}", f"data.val_path={root / 'val'}"]
+
+
+@pytest.fixture(scope="session")
+def real_images(tmp_path_factory):
+    """Unpacks an archive from the folder that SSLRUN_TEST_DATA names."""
+
+    def unpack(name):
+        if not os.environ.get("SSLRUN_TEST_DATA"):
+            pytest.skip(f"set SSLRUN_TEST_DATA to a folder that holds {name}")
+        folder = tmp_path_factory.mktemp("real")
+        with tarfile.open(Path(os.environ["SSLRUN_TEST_DATA"]) / name) as archive:
+            archive.extractall(folder, filter="data")
+        return folder
+
+    return unpack

@@ -1,0 +1,105 @@
+import errno
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from sslrun.data import decode
+from sslrun.data.decode import ImageFile
+from sslrun.data.source import UnreadableImage
+from tests.support.images import texture, write_image
+
+PIXELS = texture(24, 40)
+
+
+def read(image, name, **options):
+    image.save(name, **options)
+    picture = ImageFile(name)
+    assert picture.pixels().shape == (*picture.shape, 3) and picture.pixels().dtype == np.uint8
+    return picture.pixels().astype(int)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.bmp", "a.tif", "a.ppm", "a.webp"])
+def test_lossless_formats(name):
+    assert np.array_equal(read(Image.fromarray(PIXELS), name, lossless=True), PIXELS)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("progressive", [False, True])
+def test_jpegs_equal_pillows_whatever_the_extension(mode, progressive):
+    ours = read(Image.fromarray(PIXELS).convert(mode), "a.png", format="JPEG", progressive=progressive)
+    assert np.array_equal(ours, Image.open("a.png").convert("RGB"))
+
+
+@pytest.mark.parametrize("size", [(64, 64), (65, 131), (127, 249)])
+@pytest.mark.parametrize("reduction", [2, 4, 8])
+def test_reduced_decoding_equals_pillows_and_survives_a_fallback(size, reduction, monkeypatch):
+    write_image(Path("a.jpg"), *size)
+    fast = ImageFile("a.jpg").pixels(reduction)
+    assert fast.shape[:2] == tuple(-(-side // reduction) for side in size)
+    monkeypatch.setattr(decode.simplejpeg, "decode_jpeg", lambda *args, **options: int("refused"))
+    assert np.array_equal(ImageFile("a.jpg").pixels(reduction), fast)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_exif_orientation(name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    ours = read(Image.fromarray(PIXELS), name, exif=exif)
+    with open(name, "rb") as file:
+        assert np.array_equal(ours, ImageOps.exif_transpose(Image.open(file)))
+    assert ours.shape[:2] == ((40, 24) if 5 <= orientation <= 8 else (24, 40))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "white"), [("a.png", "u2", 65535), ("a.tif", "u2", 65535), ("a.tif", "f4", 1)]
+)
+def test_deep_images_are_scaled(name, dtype, white):
+    grey = PIXELS[..., 0]
+    assert np.array_equal(read(Image.fromarray((grey * (white / 255)).astype(dtype)), name), np.stack([grey] * 3, -1))
+
+
+def test_floats_of_an_unknown_range_are_refused():
+    with pytest.raises(UnreadableImage, match="between 0 and 1"):
+        read(Image.fromarray(PIXELS[..., 0].astype("f4")), "a.tif")
+
+
+def test_transparency_shows_white():
+    rgba = np.array([[[10, 20, 30, 255], [10, 20, 30, 0], [0, 0, 0, 128]]], np.uint8)
+    assert read(Image.fromarray(rgba), "a.png").tolist() == [[[10, 20, 30], [255, 255, 255], [127, 127, 127]]]
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.bmp"])
+@pytest.mark.parametrize("fraction", [0, 0.1, 0.8])
+def test_a_truncated_file_is_unreadable(name, fraction):
+    write_image(Path(name), 80, 80)
+    Path(name).write_bytes(Path(name).read_bytes()[: int(fraction * Path(name).stat().st_size)])
+    with pytest.raises(UnreadableImage):
+        ImageFile(name).pixels()
+
+
+def test_a_passing_io_error_is_retried(monkeypatch):
+    write_image(Path("a.png"))
+    results = iter([OSError(errno.ESTALE, "Stale file handle"), Path("a.png").read_bytes()])
+
+    def flaky(path):
+        if isinstance(result := next(results), OSError):
+            raise result
+        return result
+
+    monkeypatch.setattr(Path, "read_bytes", flaky)
+    assert ImageFile("a.png").shape == (20, 24)
+
+
+def test_real_photographs_equal_pillows(real_images):
+    paths = sorted(real_images("photos.tar").glob("photos/*"))
+    assert len(paths) == 200
+    for path in paths:
+        assert np.array_equal(ImageFile(str(path)).pixels(), ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
+
+
+def test_real_orientations_show_one_scene(real_images):
+    scenes = [ImageFile(str(path)).pixels(4).astype(int) for path in real_images("formats.tar").glob("*/exif/*.jpg")]
+    assert len(scenes) == 8 and all(np.abs(scene - scenes[0]).mean() < 10 for scene in scenes)

@@ -1,0 +1,158 @@
+"""Signals, deaths and restarts of real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from sslrun import comm
+from sslrun.evaluation.validation import Validator
+from tests.support.commands import (
+    ROOT,
+    TINY,
+    Command,
+    checkpoints,
+    difference,
+    metrics,
+    refused,
+    status_of,
+    train,
+    with_sslrun,
+)
+from tests.support.faults import at_step, listening_addresses, send_self
+from tests.support.ranks import wait_for
+
+
+@pytest.fixture
+def endless(images):
+    """A run on two ranks, each with a worker, that is under way."""
+    overrides = [*images[:2], *TINY, "train.steps=1000000", "distributed.nproc=2", "data.workers=1", "run.dir=run"]
+    with Command("train", *overrides) as command:
+        wait_for(lambda: status_of("run")["step"] >= 2)
+        assert len(command.family()) == 5
+        command.overrides = overrides
+        yield command
+
+
+@pytest.mark.parametrize("target", ["launcher", "rank", "group"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2"])
+def test_a_signal_saves_and_exits(endless, name, target):
+    os.kill({"launcher": endless.pid, "rank": endless.ranks()[1], "group": -endless.pid}[target], getattr(signal, name))
+    assert "Traceback" not in endless.wait()
+    status = status_of("run")
+    assert (status["state"], status["reason"]) == ("stopped", name)
+    assert [path.name for path in checkpoints("run")] == [f"step-{status['step']:08d}"]
+    wait_for(lambda: not endless.family(), 10)
+
+
+def test_a_signal_stops_at_the_next_step_boundary_and_ends_a_sweep(images):
+    stop = at_step(3, send_self(signal.SIGTERM))
+    train("-m", *images[:2], *TINY, "seed=0,1", "distributed.nproc=2", "run.dir=sweep", before=stop)
+    assert status_of("sweep/0")["step"] == 4 and not Path("sweep/1").exists()
+
+
+def test_a_signal_during_validation_saves_and_the_validation_is_made_up(images):
+    def signal_in_validation():
+        classifier = Validator._classifier
+
+        def interrupted(self, between_batches):
+            if status_of("run")["step"] == 2 and comm.rank() == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return classifier(self, between_batches)
+
+        Validator._classifier = interrupted
+
+    common = [*images, *TINY, "train.steps=4", "eval.every_steps=2", "distributed=fsdp", "distributed.nproc=2"]
+    train(*common, "run.dir=run", before=signal_in_validation)
+    assert status_of("run")["step"] == 2 and len(metrics("run", "val/loss")) == 1
+    train(*common, "run.dir=run")
+    train(*common, "run.dir=whole")
+    assert metrics("run", "val/loss") == metrics("whole", "val/loss") and difference("run", "whole") == 0
+
+
+def test_a_second_ctrl_c_exits_at_once(endless):
+    os.kill(endless.ranks()[0], signal.SIGSTOP)  # So that the first cannot complete.
+    os.killpg(endless.pid, signal.SIGINT)
+    wait_for(lambda: "Ctrl-C again" in endless.output)
+    os.killpg(endless.pid, signal.SIGINT)
+    assert "Interrupted twice" in endless.wait(1, seconds=20)
+    wait_for(lambda: not endless.family(), 10)
+
+
+def test_nothing_outlives_a_killed_launcher_and_its_lock_does_not_block(endless):
+    for pid in endless.family().keys() - {endless.pid}:
+        os.kill(pid, signal.SIGSTOP)  # Even processes that cannot notice anything.
+    os.kill(endless.pid, signal.SIGKILL)
+    wait_for(lambda: not endless.family(), 10)
+    train(*endless.overrides, "train.stop_at=1")
+
+
+def test_a_second_job_on_a_live_run_is_refused(endless):
+    assert "Another job is running" in refused(*endless.overrides)
+    assert status_of("run")["state"] == "running" and not endless.ended()
+
+
+def test_a_killed_rank_is_named(endless):
+    os.kill(endless.ranks()[1], signal.SIGKILL)
+    output = endless.wait(1)
+    assert "Rank 1 was killed by SIGKILL" in output and "Traceback" not in output
+    assert status_of("run")["state"] == "failed"
+
+
+@pytest.mark.parametrize("rank", [0, 2, None])
+def test_an_error_is_shown_once_and_every_process_exits(images, rank):
+    fail = at_step(2, lambda: {}["the cause"], rank)
+    command = Command("train", *images[:2], *TINY, "distributed.nproc=3", "data.workers=1", "run.dir=run", before=fail)
+    output = command.wait(1)
+    assert output.count("Traceback") == output.count("KeyError: 'the cause'") == 1
+    assert "the cause" in Path("run/train.log").read_text() and status_of("run")["state"] == "failed"
+    wait_for(lambda: not command.family(), 10)
+
+
+def test_running_out_of_memory_suggests_a_smaller_batch(images):
+    output = train(*images[:2], *TINY, "distributed.nproc=2", before=at_step(1, lambda: torch.empty(2**55)), status=1)
+    assert "Rank 1 ran out of memory" in output and "train.micro_batch_size" in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("fault", "ranks"), [(send_self(signal.SIGKILL), 3), (send_self(signal.SIGSTOP), 2), (lambda: time.sleep(99), 1)]
+)
+def test_a_killed_or_frozen_rank_restarts_from_the_checkpoint(images, fault, ranks):
+    common = [*images[:2], *TINY, "train.steps=8", "checkpoint.every_steps=2", f"distributed.nproc={ranks}"]
+    restarts = ["distributed.max_restarts=1", "distributed.timeout_s=6"]
+    output = train(*common, *restarts, "run.dir=run", before=at_step(6, fault, ranks - 1))
+    assert "Restart 1 of 1" in output and "Continuing from step" in output
+    train(*common, "run.dir=whole")
+    assert difference("run", "whole") == 0 and metrics("run", "train/loss") == metrics("whole", "train/loss")
+
+
+def test_restarts_run_out_and_are_not_spent_on_a_hopeless_error(images):
+    common = [*images[:2], *TINY, "distributed.max_restarts=2", "distributed.nproc=2"]
+    output = train(*common, "run.dir=killed", before=at_step(1, send_self(signal.SIGKILL), once=False), status=1)
+    assert output.count("Restart") == 2 and status_of("killed")["state"] == "failed"
+    assert "Restart" not in train(*common, "run.dir=diverged", "optim.lr=1e18", "optim=sgd", status=1)
+
+
+def test_a_run_on_one_machine_listens_on_loopback_only(endless):
+    assert listening_addresses(endless.family()) == {"127.0.0.1"}
+
+
+def test_spawned_ranks_equal_forked_ones(images):
+    """Ranks are spawned where there is a GPU."""
+    common = [*images, *TINY, "train.steps=2", "distributed.nproc=2"]
+    train(*common, "run.dir=forked")
+    script = "import sys; from sslrun import processes; from sslrun.apps.cli import main\n"
+    script += "processes.START_METHOD = 'spawn'; sys.exit(main())"
+    subprocess.run([sys.executable, "-c", script, "train", *common, "run.dir=spawned"], check=True, env=with_sslrun())
+    assert difference("spawned", "forked") == 0
+
+
+def test_random_kills_leave_the_result_identical():
+    command = [sys.executable, "-m", "tools.kill_test", "--kills=4", "distributed=sharded_ddp", "distributed.nproc=2"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "are identical" in result.stdout, result.stdout + result.stderr

@@ -1,0 +1,51 @@
+"""The script's text. tests/slurm runs such scripts."""
+
+import os
+import subprocess
+
+import pytest
+
+from sslrun.launch.sbatch import limit_in_seconds
+from tests.support.commands import Command, refused
+
+
+def test_a_dry_run_prints_the_script_and_writes_nothing():
+    keys = "partition=gpu time=1-12:00:00 gpu_type=a100 mem_gb=400 account=lab qos=long constraint=ib&big dry_run=true"
+    overrides = [f"cluster.{key}" for key in keys.split()]
+    overrides += ["cluster.sbatch=[exclusive,'--mail-type=FAIL']", "cluster.setup=['module load cuda']"]
+    overrides += ["cluster.container=apptainer exec --nv 'my image.sif'", "distributed.nnodes=2", "distributed.nproc=8"]
+    script = Command("submit", *overrides, "run.dir=exp1").wait()
+    directives = {line.removeprefix("#SBATCH --") for line in script.splitlines() if line.startswith("#SBATCH")}
+    wanted = "job-name=exp1 partition=gpu time=1-12:00:00 nodes=2 ntasks-per-node=8 gres=gpu:a100:8 cpus-per-task=8"
+    wanted += ' mem=400G account=lab qos=long constraint="ib&big" signal=USR1@180 requeue exclusive mail-type=FAIL'
+    assert set(wanted.split()) <= directives
+    assert "\nmodule load cuda\n" in script and "apptainer exec --nv 'my image.sif' python -m sslrun train" in script
+    assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0 and not os.listdir()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["cluster.partition=a\ntouch x"], "cluster.partition: 'a\\ntouch x' has a line break"),
+        (["run.dir=a\nb"], "line break"),
+        (["cluster.sbatch=['comment=a\nb']"], "line break"),
+        (["cluster.sbatch=['-N 4']"], "is not --name or --name=value"),
+        (["cluster.partiton=a"], "Did you mean cluster.partition?"),
+        (["+cluster.partiton=a"], "Did you mean cluster.partition?"),
+        (["cluster.time=2h"], "is not a time"),
+        (["cluster.time=2"], "A bare number is minutes"),
+        (["cluster.container=run 'open"], "is not a command"),
+        (["cluster.gpus_per_node=2", "distributed.nproc=4"], "cluster.gpus_per_node=2"),
+        (["distributed.nnodes=3", "distributed.nproc=8"], "does not divide among 24 ranks"),
+        (["data=folder", "data.path=nowhere"], "does not exist"),
+        ([], "sbatch is not on the PATH"),
+    ],
+)
+def test_refused_before_the_queue(overrides, expected):
+    assert expected in refused(*overrides, command="submit", env={"PATH": "/nonexistent"})
+    assert not os.listdir()
+
+
+def test_slurms_forms_of_time():
+    forms = {"5": 300, "5:30": 330, "2:05:30": 7530, "1-2": 93600, "1-2:05": 93900, "1-2:05:30": 93930}
+    assert {form: limit_in_seconds(form) for form in forms} == forms

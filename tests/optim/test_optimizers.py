@@ -1,0 +1,92 @@
+import pytest
+import torch
+from timm.optim import Lars
+
+from sslrun.models.build import build_backbone
+from sslrun.models.config import ViTConfig
+from sslrun.optim.build import build_optimizer, decays, learning_rate
+from sslrun.optim.config import OptimConfig
+from sslrun.schedules import Progress
+
+
+def trained(make_optimizer):
+    torch.manual_seed(0)
+    weights = {"conv.weight": torch.randn(4, 3, 3, 3), "bn.bias": torch.randn(4), "zero.weight": torch.zeros(2, 2)}
+    weights = {name: weight.double() for name, weight in weights.items()}
+    weights["conv.weight"] = weights["conv.weight"].to(memory_format=torch.channels_last)
+    optimizer = make_optimizer(weights)
+    for step in range(5):
+        for name, weight in weights.items():
+            thawed = name != "zero.weight" or step > 1
+            weight.grad = torch.empty_like(weight).copy_(torch.randn(weight.shape)) if thawed else None
+        for group in optimizer.param_groups:
+            group["lr"] = 0.1 / (1 + step)
+        optimizer.step()
+    return weights
+
+
+def ours(name):
+    return trained(
+        lambda weights: build_optimizer(OptimConfig(name, weight_decay=0.2, trust=0.02), weights, lambda x: x)
+    )
+
+
+def groups_of(weights):
+    return [
+        {"params": [w for w in weights.values() if (w.ndim > 1) == big], "weight_decay": 0.2 * big} for big in (1, 0)
+    ]
+
+
+def test_sgd_and_adamw_equal_torchs_unfused_ones():
+    sgd = trained(lambda weights: torch.optim.SGD(groups_of(weights), momentum=0.9, foreach=False))
+    adamw = trained(lambda weights: torch.optim.AdamW(groups_of(weights), foreach=False))
+    torch.testing.assert_close([ours("sgd"), ours("adamw")], [sgd, adamw], atol=1e-12, rtol=0)
+
+
+class FormulaLars(torch.optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                update = weight.grad + group["weight_decay"] * weight
+                if weight.ndim > 1 and weight.norm() > 0:
+                    update *= 0.02 * weight.norm() / update.norm()
+                self.state[weight]["velocity"] = 0.9 * self.state[weight].get("velocity", 0) + update
+                weight -= group["lr"] * self.state[weight]["velocity"]
+
+
+def test_lars_equals_its_formula():
+    torch.testing.assert_close(
+        ours("lars"), trained(lambda weights: FormulaLars(groups_of(weights))), atol=1e-12, rtol=0
+    )
+
+
+def test_lars_equals_timms_without_decay():
+    """With decay they differ: timm bounds |g + decay * w| by the sum of the two norms."""
+    config = OptimConfig("lars", weight_decay=0, trust=0.02)
+    mine = trained(lambda weights: build_optimizer(config, weights, lambda x: x))
+    theirs = trained(lambda weights: Lars(weights.values(), momentum=0.9, trust_coeff=0.02, eps=0, always_adapt=True))
+    torch.testing.assert_close(mine["conv.weight"], theirs["conv.weight"], atol=1e-12, rtol=0)
+
+
+def test_only_the_matrices_of_a_vit_decay():
+    network = build_backbone(ViTConfig("vit_tiny", depth=1), 32)
+    layers = ["patch_embed.proj", "blocks.0.attn.qkv", "blocks.0.attn.proj", "blocks.0.mlp.fc1", "blocks.0.mlp.fc2"]
+    assert [name for name, weight in network.named_parameters() if decays(name, weight)] == [
+        f"{n}.weight" for n in layers
+    ]
+
+
+def test_the_schedule_equals_torchs_warm_up_and_cosine():
+    optimizer, schedulers = torch.optim.SGD([torch.zeros(1)], lr=0.4), torch.optim.lr_scheduler
+    phases = [schedulers.LinearLR(optimizer, 1 / 10, total_iters=9), schedulers.CosineAnnealingLR(optimizer, 40, 0.04)]
+    schedule = schedulers.SequentialLR(optimizer, phases, [10])
+    config = OptimConfig(lr=0.4, warmup_fraction=0.2, final_lr_fraction=0.1)
+    for step in range(50):
+        assert learning_rate(config, 1024, Progress(step, 50, 7)) == pytest.approx(schedule.get_last_lr()[0])
+        optimizer.step()
+        schedule.step()
+
+
+@pytest.mark.parametrize(("scaling", "peak"), [("linear", 4.8), ("sqrt", 1.2), ("none", 0.3)])
+def test_the_rate_scales_with_the_batch(scaling, peak):
+    assert OptimConfig(base_lr=0.3, lr_scaling=scaling).peak_lr(4096) == pytest.approx(peak)

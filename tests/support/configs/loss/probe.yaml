@@ -1,0 +1,3 @@
+name: probe
+unused: none
+dropout: 0.0

@@ -1,0 +1,3 @@
+name: adamw
+lr: 0.01
+clip_norm: 0.5

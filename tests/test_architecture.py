@@ -1,0 +1,57 @@
+import ast
+import configparser
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import ROOT
+
+LAYERS = [
+    {"__init__", "errors", "settings", "seeding", "schedules", "comm", "hardware", "processes", "files"},
+    {"precision", "pieces", "run_folder"},
+    {"data"},
+    {"models", "optim"},
+    {"methods", "engines"},
+    {"checkpoint", "monitor"},
+    {"evaluation"},
+    {"training"},
+    {"config", "run", "launch"},
+    {"apps", "__main__"},
+]
+LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+SOURCES = sorted([*ROOT.glob("sslrun/**/*.py"), *ROOT.glob("apps/*.py")])
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_to_earlier_layers():
+    for path in SOURCES:
+        part = Path(path.relative_to(ROOT).as_posix().removeprefix("sslrun/").split("/")[0]).stem
+        for name in imports(path):
+            package, other = [*name.split("."), ""][:2]
+            if package == "sslrun" and other in LEVEL:
+                assert LEVEL[other] <= LEVEL[part], f"{path} imports {name}"
+                assert {part, other} != {"methods", "engines"}, f"{path} imports {name}"
+            if package in ("hydra", "omegaconf"):
+                assert part in ("config", "launch", "apps"), f"{path} imports {name}"
+
+
+def test_every_package_is_installed():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("sslrun/**/__init__.py")}
+    assert set(setup["options"]["packages"].split()) == found | {"sslrun.apps", "sslrun.configs"}
+
+
+@pytest.mark.parametrize("name", ["pickle", "torch.load(", "_object(", "allow_pickle", "urllib", "requests"])
+def test_the_source_neither_unpickles_nor_downloads(name):
+    for path in SOURCES:
+        calls = [ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)]
+        code = [call for call in calls if not call.startswith("UserError(")] + list(imports(path))
+        assert not [line for line in code if name in line], path

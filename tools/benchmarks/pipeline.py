@@ -1,0 +1,114 @@
+"""The input pipeline on one core, beside decoding alone and lightly's SimCLRTransform."""
+
+import argparse
+import functools
+import os
+import time
+from collections.abc import Callable
+
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from sslrun.config.compose import compose_config
+from sslrun.data.cache import cached_if_small
+from sslrun.data.config import SMALL_IMAGE_SIDE
+from sslrun.data.crops import Cropper
+from sslrun.data.loader import Loader
+from sslrun.data.sampler import StepSampler
+from sslrun.data.source import Picture, Source
+from sslrun.data.splits import open_splits
+from sslrun.hardware import keep_freed_memory
+from sslrun.precision import Precision
+from tools.benchmarks.report import alternate, in_new_process, print_machine, print_table, ratios, spread
+
+STAGES = {
+    "pillow": "decoding alone, Pillow",
+    "decode": "decoding alone, sslrun",
+    "workers": "sslrun's worker stage",
+    "whole": "sslrun's whole pipeline",
+    "lightly": "lightly's SimCLRTransform",
+}
+
+
+class _Head(Source):
+    """The first images of a source."""
+
+    def __init__(self, source: Source, count: int) -> None:
+        super().__init__(source.labels[:count], source.classes)
+        self._source = source
+
+    def name(self, index: int) -> str:
+        return self._source.name(index)
+
+    def open(self, index: int) -> Picture:
+        return self._source.open(index)
+
+
+def epoch_runner(stage: str, folder: str, size: int) -> tuple[Callable[[int], object], int]:
+    """A function that runs one epoch of the stage, and the images in it. Small images are held in memory."""
+    config = compose_config("data=folder", f"data.path={folder}", f"data.size={size}")
+    small = size <= SMALL_IMAGE_SIDE
+    source: Source = _Head(open_splits(config.data).train, 2048 if small else 200)
+    paths, batch_size = [source.name(index) for index in range(len(source))], 256 if small else 50
+    if stage == "pillow":
+        return lambda epoch: [Image.open(path).load() and None for path in paths], len(paths)
+    if stage == "lightly":
+        from tools.benchmarks.lightly_peer import Views
+
+        loader = DataLoader(Views(config, paths, in_memory=small), batch_size)
+        return lambda epoch: [None for _ in loader], len(paths)
+    keep_freed_memory()
+    if stage == "decode":
+        return lambda epoch: [source.open(index).pixels().shape for index in range(len(paths))], len(paths)
+    source = cached_if_small(source, 2**30 if small else 0, size)
+    sampler = StepSampler(len(source), batch_size, seed=0)
+    cropper = Cropper(source, size, config.views, replace=True)
+    ours = Loader(source, config.data, config.views, Precision("fp32", torch.device("cpu")), workers=0)
+
+    def run(epoch: int) -> object:
+        steps = range(epoch * sampler.steps_per_epoch, (epoch + 1) * sampler.steps_per_epoch)
+        batches = (
+            (cropper(sampler[step]) for step in steps) if stage == "workers" else ours.augmented(sampler, steps, True)
+        )
+        return [None for _ in batches]
+
+    return run, sampler.steps_per_epoch * batch_size
+
+
+def rate(stage: str, folder: str, size: int) -> float:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    torch.set_num_threads(1)
+    run, images = epoch_runner(stage, folder, size)
+    run(0)
+    epochs, start = 0, time.process_time()
+    while time.process_time() - start < 2:
+        epochs += 1
+        run(epochs)
+    return epochs * images / (time.process_time() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", help="JPEG files")
+    parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--stage", choices=STAGES, help="print the rate of this stage alone")
+    args = parser.parse_args()
+    if args.stage:
+        print(rate(args.stage, args.folder, args.size))
+        return
+    print_machine("lightly")
+    stages = list(STAGES)[2 if args.size <= SMALL_IMAGE_SIDE else 0 :]
+    measure = functools.partial(
+        in_new_process, "tools.benchmarks.pipeline", args.folder, f"--size={args.size}", "--stage"
+    )
+    rates = alternate({stage: functools.partial(measure, stage) for stage in stages}, args.rounds)
+    print_table([f"{args.size} px", "images a CPU-second"], [(STAGES[s], spread(rates[s])) for s in stages])
+    for first, second in (("workers", "pillow"), ("workers", "decode"), ("whole", "lightly")):
+        if second in rates:
+            print(f"{STAGES[first]} / {STAGES[second]}: {ratios(rates[first], rates[second])}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Alternates contenders, and prints their figures with the hardware."""
+
+import importlib.metadata
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from sslrun.hardware import cores, fastest_precision
+
+
+def print_machine(*peers: str) -> None:
+    capabilities = torch.cpu.get_capabilities()
+    libraries = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", *peers))
+    precision = fastest_precision(torch.device("cpu"))
+    instructions = torch.backends.cpu.get_cpu_capability()
+    print(f"{cores()} cores of {capabilities['cpu_name']} ({instructions}, fastest in {precision}); {libraries}\n")
+
+
+def alternate(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Taking turns spreads a machine's drift evenly over the contenders."""
+    results: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            results[name].append(measure())
+    return results
+
+
+def in_new_process(module: str, *arguments: object) -> float:
+    """The number that the module prints last. sslrun tunes its process's allocator, which a peer must not get."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split()[-1])
+
+
+def spread(values: Sequence[float], digits: int = 0) -> str:
+    """Median (lowest to highest)."""
+    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def ratios(first: Sequence[float], second: Sequence[float]) -> str:
+    """Round by round."""
+    return spread([a / b for a, b in zip(first, second, strict=True)], 2)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()
