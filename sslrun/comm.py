@@ -5,6 +5,7 @@ together the first m * world_size of the batch, on any number of ranks.
 """
 
 import contextlib
+import datetime
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -35,6 +36,16 @@ def alone() -> Iterator[None]:
         yield
     finally:
         _alone = before
+
+
+def new_group(
+    timeout_s: float, backend: str | None = None, members: list[list[int]] | None = None
+) -> dist.ProcessGroup:
+    """A group whose collectives keep an order of their own: of all ranks, or this rank's among `members`."""
+    timeout = datetime.timedelta(seconds=timeout_s)
+    group, _ = dist.new_subgroups_by_enumeration(members or [list(range(world_size()))], timeout, backend)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
 
 
 def own_rows(rows: Rows) -> Rows:

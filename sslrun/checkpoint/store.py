@@ -1,6 +1,5 @@
 """The checkpoints of one run: finding the newest good one, and adding one in the background."""
 
-import datetime
 import json
 import logging
 import shutil
@@ -9,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from safetensors import SafetensorError
 
 from sslrun import comm
@@ -36,8 +34,7 @@ class CheckpointStore:
     def __init__(self, folder: Path, config: CheckpointConfig, timeout_s: float) -> None:
         self._folder, self._config, self._rank = folder, config, comm.rank()
         # The writer's collectives must not interleave with those of training.
-        timeout = datetime.timedelta(seconds=timeout_s)
-        self._group = dist.new_group(backend="gloo", timeout=timeout) if comm.world_size() > 1 else None
+        self._group = comm.new_group(timeout_s, "gloo") if comm.world_size() > 1 else None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._last_save = time.monotonic()

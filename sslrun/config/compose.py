@@ -11,6 +11,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -28,6 +29,17 @@ from sslrun.models.config import MODEL_CONFIGS
 Values = dict[str, Any]
 
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+
+
+def _read_headers_behind_a_bom() -> None:
+    """Hydra would miss `# @package` in a file that a Windows editor began with a byte-order mark."""
+    read = ConfigSource._get_header_dict
+    ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign]
+        lambda config_text: read(config_text.removeprefix("\ufeff"))
+    )
+
+
+_read_headers_behind_a_bom()
 
 
 def register_defaults() -> None:
@@ -76,6 +88,8 @@ def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print the error itself and exit with 1.
     try:
         hydra.main("pkg://sslrun.configs", name, version_base="1.3")(task)()
+    except UnicodeDecodeError as error:
+        raise UserError(f"A config file is not in UTF-8 ({error.reason}).\nSave it as UTF-8.") from None
     except _CONFIG_ERRORS as error:
         raise _reworded(error) from None
     finally:

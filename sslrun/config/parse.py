@@ -12,7 +12,7 @@ from sslrun.errors import UserError, not_an_option
 from sslrun.models.config import MODEL_CONFIGS
 from sslrun.settings import rules_of
 
-SECTIONS: dict[str, type] = {
+SECTIONS: dict[str, Any] = {
     name: hint for name, hint in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(hint)
 }
 
@@ -26,6 +26,10 @@ def common_keys() -> list[str]:
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
+    if "recipe" in values:
+        raise UserError(
+            "The recipe's keys ended up under `recipe`.\nStart its file with the line `# @package _global_`."
+        )
     for name, value in values.items():
         if name not in SECTIONS and name != "seed":
             inner = f".{next(iter(value))}" if isinstance(value, Mapping) and value else ""

@@ -12,16 +12,16 @@ from sslrun.errors import UserError, did_you_mean
 
 
 class FolderSource(Source):
-    """An image's class is the top-level subfolder that holds it, given two or more of them."""
+    """An image's class is the top-level subfolder that holds it, given at least `min_classes` of them."""
 
-    def __init__(self, root: str, listing: bytes) -> None:
+    def __init__(self, root: str, listing: bytes, min_classes: int = 2) -> None:
         self.root = root
         # One string and offsets: a list of paths would be copied into each worker as its counts change.
         self.listing = listing
         self._ends = np.flatnonzero(np.frombuffer(listing, np.uint8) == 0)
         folders = [_top_folder(name) for name in listing.split(b"\0")[:-1]]
         names = {folder: _canonical(os.fsdecode(folder)) for folder in set(folders) if folder}
-        classes = sorted(set(names.values())) if len(names) > 1 else []
+        classes = sorted(set(names.values())) if len(names) >= min_classes else []
         numbers = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers.get(names.get(folder, ""), NO_LABEL) for folder in folders], np.int64)
         super().__init__(labels, classes)

@@ -39,7 +39,7 @@ def open_splits(config: DataConfig, listing: bytes | None = None) -> Splits:
     train = FolderSource(config.path, listing)
     splits = Splits(train, None, listing, _doubts_about(train, config.size))
     if config.val_path is not None:
-        splits.val = FolderSource(config.val_path, _list_once(config.val_path, "data.val_path"))
+        splits.val = FolderSource(config.val_path, _list_once(config.val_path, "data.val_path"), min_classes=1)
         splits.warnings += _match_classes(splits.val, train.classes)
     return splits
 
@@ -69,7 +69,7 @@ def _match_classes(val: Source, classes: list[str]) -> list[str]:
     renumbered = np.array([numbers.get(name, NO_LABEL) for name in val.classes] + [NO_LABEL])
     val.labels, val.classes = renumbered[val.labels], classes
     left_out = int((val.labels == NO_LABEL).sum())
-    if not left_out or not (classes or unknown):
+    if not left_out or not (classes or len(unknown) > 1):
         return []
     examples = f" (such as {', '.join(map(repr, unknown[:3]))})" if unknown else ""
     return [

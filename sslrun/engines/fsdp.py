@@ -1,7 +1,6 @@
 """ZeRO-3 on torch's `fully_shard`: every parameter is split by rows, and a block is whole only while it runs."""
 
 import contextlib
-import datetime
 import functools
 from collections.abc import Iterator
 from typing import Any, cast
@@ -50,12 +49,11 @@ class FSDP(Engine):
     def _mesh(self) -> DeviceMesh:
         """Built from our own groups, because those of `init_device_mesh` would ignore the timeout."""
         ranks = torch.arange(comm.world_size()).view(-1, self.config.shard_ranks or comm.world_size())
-        timeout = datetime.timedelta(seconds=self.config.timeout_s)
         device_type = self.precision.device.type
-        shard, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout)
+        shard = comm.new_group(self.config.timeout_s, members=ranks.tolist())
         if len(ranks) == 1:
             return DeviceMesh.from_group(shard, device_type, mesh_dim_names=("shard",))
-        replicate, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist(), timeout)
+        replicate = comm.new_group(self.config.timeout_s, members=ranks.T.tolist())
         return DeviceMesh.from_group([replicate, shard], device_type, ranks, mesh_dim_names=("replicate", "shard"))
 
     def _watch(self, prefix: str, names: list[str], unit: nn.Module, inputs: Any) -> None:

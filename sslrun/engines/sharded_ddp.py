@@ -5,7 +5,6 @@ broadcast them.
 """
 
 import contextlib
-import datetime
 from collections import deque
 from collections.abc import Iterator
 
@@ -27,7 +26,7 @@ class ShardedDDP(Engine):
         self._use_channels_last()
         # A rank that lacks a gradient sends its bucket later than the others do. On a group shared
         # with BatchNorm's collectives, the ranks would then disagree about the order and hang.
-        self._group = dist.new_group(timeout=datetime.timedelta(seconds=config.timeout_s))
+        self._group = comm.new_group(config.timeout_s)
         # NCCL connects on first use, and blocks meanwhile.
         dist.reduce(torch.zeros(1, device=precision.device), 0, group=self._group)
         self._buckets = plan_buckets(self._trainable, config.buffer_elements, comm.world_size())
@@ -82,7 +81,9 @@ class ShardedDDP(Engine):
 
     def _send(self, bucket: Bucket) -> None:
         flat = bucket.take()
-        self._in_flight.append((dist.reduce(flat, bucket.owner, group=self._group, async_op=True), bucket, flat))
+        work = dist.reduce(flat, bucket.owner, group=self._group, async_op=True)
+        assert work is not None
+        self._in_flight.append((work, bucket, flat))
 
     def _receive(self) -> None:
         work, bucket, flat = self._in_flight.popleft()
@@ -95,6 +96,7 @@ class ShardedDDP(Engine):
     def share_update(self) -> None:
         owned = [(owner, flat) for owner, flat in enumerate(self._flat_weights) if len(flat)]
         for work in [dist.broadcast(flat, owner, self._group, async_op=True) for owner, flat in owned]:
+            assert work is not None
             work.wait()
 
     def add_shards(self, value: Tensor) -> Tensor:

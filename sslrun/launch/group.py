@@ -37,7 +37,7 @@ def enter_group(
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
     cores = _share_of_cores(place)
-    torch.set_num_threads(_threads(cores))
+    torch.set_num_threads(_threads(cores, place))
     hardware.keep_freed_memory()
     device = torch.device("cpu")
     if gpus := gpu_count(config):
@@ -63,9 +63,8 @@ def _share_of_cores(place: Place) -> int:
     return max(1, hardware.cores() // place.local_size)
 
 
-def _threads(cores: int) -> int:
+def _threads(cores: int, place: Place) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
-    # torchrun sets it to 1 without being asked.
-    if chosen.isdigit() and int(chosen) > ("TORCHELASTIC_RUN_ID" in os.environ):
-        return int(chosen)
-    return cores
+    # For several ranks on a node, torchrun sets it to 1 without being asked.
+    by_torchrun = chosen == "1" and place.local_size > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+    return int(chosen) if chosen.isdigit() and int(chosen) and not by_torchrun else cores

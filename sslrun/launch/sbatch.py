@@ -103,9 +103,7 @@ def _directives(config: Config, cluster: ClusterConfig, cpus: int) -> list[str]:
         ("cluster.cpus_per_task", "cpus-per-task", cpus),
         ("cluster.mem_gb", "mem", None if cluster.mem_gb is None else f"{cluster.mem_gb}G"),
         ("cluster.signal_before_s", "signal", f"USR1@{cluster.signal_before_s}"),
-        # A relative name, because Slurm would expand % and drop backslashes in the folder's.
-        ("run.dir", "chdir", config.run.dir),
-        ("run.dir", "output", log_path(config).name),
+        ("run.dir", "output", _file_pattern(str(log_path(config)))),
         ("run.dir", "open-mode", "append"),
     ]
     lines = [_directive(key, name, str(value)) for key, name, value in options if value is not None]
@@ -116,6 +114,11 @@ def _directives(config: Config, cluster: ClusterConfig, cpus: int) -> list[str]:
             raise UserError(f"cluster.sbatch: {option!r} is not --name or --name=value.")
         lines.append(f"#SBATCH --{match[1]}" if match[2] is None else _directive("cluster.sbatch", match[1], match[2]))
     return lines
+
+
+def _file_pattern(path: str) -> str:
+    """Slurm expands % in a log's path, unless the path has a backslash, which then needs escaping itself."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
 
 
 def _directive(key: str, name: str, value: str) -> str:

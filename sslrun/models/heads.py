@@ -11,4 +11,4 @@ def mlp(widths: list[int], batch_norm: bool) -> nn.Sequential:
         if batch_norm:
             layers.append(nn.BatchNorm1d(outputs))
         layers.append(nn.ReLU(inplace=True))
-    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))

@@ -22,7 +22,7 @@ class ResNet(resnet.ResNet, Backbone):
             self.maxpool = nn.Identity()
 
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
-        return super().forward(images)
+        return resnet.ResNet.forward(self, images)
 
     def units(self) -> list[nn.Module]:
-        return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
+        return [block for stage in range(1, 5) for block in self.get_submodule(f"layer{stage}").children()]

@@ -4,6 +4,7 @@ import csv
 import json
 import logging
 from pathlib import Path
+from typing import Literal
 
 from sslrun import comm
 from sslrun.data.loader import Loader
@@ -60,7 +61,7 @@ class SkippedImages:
         with open(self._path, "a", newline="", encoding="utf-8", errors="surrogateescape") as file:
             header = [] if file.tell() else [("path", "reason")]
             # A lone carriage return would otherwise go unquoted.
-            quoting = csv.QUOTE_ALL if "\r" in name + reason else csv.QUOTE_MINIMAL
+            quoting: Literal[0, 1] = csv.QUOTE_ALL if "\r" in name + reason else csv.QUOTE_MINIMAL
             csv.writer(file, "excel-tab", lineterminator="\n", quoting=quoting).writerows([*header, (name, reason)])
         if len(self.listed) <= _WARNINGS:
             log.warning(f"Skipped {name!r}: {reason}. {self._path.name} lists all such images.")

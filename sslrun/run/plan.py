@@ -68,7 +68,8 @@ def make_plan(config: Config, world_size: int) -> Plan:
         fitting = len(splits.train) // world_size * world_size
         cure = f"Try train.batch_size={fitting}." if fitting >= 2 else "Add images."
         raise UserError(
-            f"There are {len(splits.train)} training images, fewer than train.batch_size={config.train.batch_size}.\n{cure}"
+            f"There are {len(splits.train)} training images, "
+            f"fewer than train.batch_size={config.train.batch_size}.\n{cure}"
         )
     identity = {
         "data": data,
@@ -104,7 +105,8 @@ def _check_division(config: Config, world_size: int) -> None:
 def _check_views(config: Config, method: Method) -> None:
     if config.views.count < method.min_views:
         raise UserError(
-            f"loss={config.loss.name} needs {method.min_views} views, and views.global_count={config.views.global_count}."
+            f"loss={config.loss.name} needs {method.min_views} views, "
+            f"and views.global_count={config.views.global_count}."
         )
     if (side := min(config.views.sizes(config.data.size))) < method.backbone.smallest_side:
         raise UserError(f"views.local_size={side} is below model.patch_size={method.backbone.smallest_side}.")

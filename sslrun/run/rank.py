@@ -147,7 +147,8 @@ def _introduce(plan: Plan, learner: Learner, start: Progress, previous: Manifest
     log.info(f"{config.loss.name} on {config.model.name} ({parameters / 1e6:.1f}M parameters) in {config.run.dir}")
     log.info(f"{len(splits.train):,} images{classes}, {held_out}; views of {config.data.size} pixels")
     log.info(
-        f"{start.total_steps:,} steps of {config.train.batch_size} images; {config.optim.name} at {config.optim.lr:.3g}; "
+        f"{start.total_steps:,} steps of {config.train.batch_size} images; "
+        f"{config.optim.name} at {config.optim.lr:.3g}; "
         f"{config.distributed.name} on {comm.world_size()} x {precision.device.type} in {precision.name}"
     )
     for warning in plan.warnings:

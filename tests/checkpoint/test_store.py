@@ -139,11 +139,11 @@ def test_a_diverged_state_stops_all_ranks_and_is_not_saved(common, log_every, vi
 
 
 def test_a_full_disk_is_named_and_loses_nothing(common):
-    """On a real file system of 1.5 MB, mounted in a namespace of its own."""
+    """On a real file system of 1.2 MB, mounted in a namespace of its own."""
     isolated = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
         pytest.skip("cannot make a mount namespace")
-    script = 'mkdir run && mount -t tmpfs -o size=1500k none run && "$@"; status=$?; cp -r run copy; exit $status'
+    script = 'mkdir run && mount -t tmpfs -o size=1200k none run && "$@"; status=$?; cp -r run copy; exit $status'
     common += ["model.width=12", "distributed=sharded_ddp", "distributed.nproc=2"]
     command = [*isolated, "sh", "-c", script, "sh", sys.executable, "-m", "sslrun", "train", *common]
     result = subprocess.run(command, capture_output=True, text=True, env=with_sslrun())

@@ -68,7 +68,7 @@ CASES = {
     "distributed.nnodes=2": "sslrun submit",
     "distributed.device=cuda": "torch finds no GPU",
     "distributed.cpu_offload=true": "distributed.cpu_offload does not work with distributed=ddp",
-    "distributed=sharded_ddp distributed.shard_ranks=2": "distributed.shard_ranks does not work with distributed=sharded_ddp",
+    "distributed=sharded_ddp distributed.shard_ranks=2": "shard_ranks does not work with distributed=sharded_ddp",
     "distributed=fsdp distributed.nproc=4 distributed.shard_ranks=3": "does not divide the 4 ranks (distributed.nproc",
     "distributed.static_graph=true distributed.find_unused_parameters=true": "static_graph=true says",
     "model=vit_tiny data.size=28 model.patch_size=16": "data.size=28 is not a multiple of model.patch_size=16",
@@ -101,3 +101,10 @@ def test_a_slip_in_the_users_own_recipe(text, expected):
 
 def test_an_unknown_command():
     assert "Did you mean train?" in refused(command="trian")
+
+
+@pytest.mark.parametrize(("encoding", "expected"), [("utf-8", "# @package _global_"), ("utf-16", "Save it as UTF-8")])
+def test_a_recipe_without_its_header_or_in_utf_16(encoding, expected):
+    Path("mine/recipe").mkdir(parents=True)
+    Path("mine/recipe/own.yaml").write_text("train:\n  epochs: 3\n", encoding)
+    assert expected in refused("--config-dir", "mine", "recipe=own")

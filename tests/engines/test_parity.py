@@ -107,7 +107,8 @@ def test_a_static_graph_allows_parameters_that_are_never_used(run):
     [
         "distributed.nproc=1 train.micro_batch_size=4",
         "distributed.nproc=2 train.micro_batch_size=2",
-        "distributed.nproc=3 train.micro_batch_size=2 distributed.static_graph=true train.activation_checkpointing=true",
+        "distributed.nproc=3 train.micro_batch_size=2 distributed.static_graph=true"
+        " train.activation_checkpointing=true",
         "distributed.nproc=2 train.micro_batch_size=3 distributed=sharded_ddp",
         "distributed.nproc=3 train.micro_batch_size=2 distributed=fsdp train.activation_checkpointing=true",
     ],

@@ -69,8 +69,9 @@ def assert_continues_unbroken(job, setting, stopped):
     assert difference("run", "whole") == 0 and metrics("run", "train/loss") == metrics("whole", "train/loss")
 
 
-def test_a_two_node_job_in_an_awkward_folder_equals_a_local_run(setting):
-    folder = Path("my 'run' \"x\" $HOME; touch pwned `id` #1 %j \\ é").absolute()
+@pytest.mark.parametrize("ending", ["%j 5%", "%j \\ \\\\"])
+def test_a_two_node_job_in_an_awkward_folder_equals_a_local_run(setting, ending):
+    folder = Path("my 'run' \"x\" $HOME; touch pwned `id` #1 é " + ending).absolute()
     common = [*setting, "train.steps=6", "distributed=fsdp"]
     extras = ["cluster.setup=['export GREETING=\"hello there\"']", "cluster.sbatch=['comment=a b;$c']"]
     (job,) = submit(

@@ -93,7 +93,7 @@ def train(*arguments, status=0, **options):
 def refused(*arguments, command="train", **options):
     """The message of a command that must end with status 2, in a few lines."""
     output = Command(command, *arguments, **options).wait(2)
-    assert "Traceback" not in output and output.count("error: ") == 1, output
+    assert "Traceback" not in output and f"\n{output}".count("\nerror: ") == 1, output
     return output[output.index("error: ") :]
 
 

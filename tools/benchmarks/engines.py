@@ -86,7 +86,7 @@ def build(name: str, config: Config) -> Contender:
         )
     method = build_method(config)
     if name == "torch DDP":
-        wrapper = DistributedDataParallel(method.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+        wrapper = DistributedDataParallel(method.to(memory_format=torch.channels_last))
         optimizer = local = torch.optim.AdamW(method.parameters(), fused=True)
     else:
         from fairscale.nn.data_parallel import ShardedDataParallel

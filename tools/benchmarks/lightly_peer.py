@@ -50,7 +50,7 @@ def training_rate(
     """Images a second, from the third step on."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
     method = build_method(config)
-    network = nn.Sequential(method.backbone, method.get_submodule("head")).to(memory_format=layout)  # type: ignore[call-overload]
+    network = nn.Sequential(method.backbone, method.get_submodule("head")).to(memory_format=layout)
     criterion, optimizer = NTXentLoss(vars(config.loss)["temperature"]), torch.optim.AdamW(network.parameters(), 5e-3)
     batch_size = config.train.batch_size
     loader = DataLoader(Views(config, paths, in_memory=True), batch_size, True, num_workers=workers, drop_last=True)
