@@ -4,5 +4,5 @@ data:
   name: demo
   size: 28
 train:
-  epochs: 8
+  epochs: 7
   batch_size: 128

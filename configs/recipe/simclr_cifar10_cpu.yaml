@@ -10,3 +10,7 @@ data:
 train:
   batch_size: 256
   epochs: 10
+loss:
+  temperature: 0.2
+views:
+  solarize_p: [0.0]

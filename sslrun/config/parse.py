@@ -27,9 +27,7 @@ def common_keys() -> list[str]:
 
 def parse_config(values: Mapping[str, Any]) -> Config:
     if "recipe" in values:
-        raise UserError(
-            "The recipe's keys ended up under `recipe`.\nStart its file with the line `# @package _global_`."
-        )
+        raise UserError("The recipe's keys ended up under `recipe`.\nStart its file with `# @package _global_`.")
     for name, value in values.items():
         if name not in SECTIONS and name != "seed":
             inner = f".{next(iter(value))}" if isinstance(value, Mapping) and value else ""

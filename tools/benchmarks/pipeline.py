@@ -47,7 +47,8 @@ class _Head(Source):
 
 def epoch_runner(stage: str, folder: str, size: int) -> tuple[Callable[[int], object], int]:
     """A function that runs one epoch of the stage, and the images in it. Small images are held in memory."""
-    config = compose_config("data=folder", f"data.path={folder}", f"data.size={size}")
+    # lightly's transform does not solarize.
+    config = compose_config("data=folder", f"data.path={folder}", f"data.size={size}", "views.solarize_p=0")
     small = size <= SMALL_IMAGE_SIDE
     source: Source = _Head(open_splits(config.data).train, 2048 if small else 200)
     paths, batch_size = [source.name(index) for index in range(len(source))], 256 if small else 50
