@@ -5,6 +5,7 @@ import io
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -19,6 +20,17 @@ EXTENSIONS = frozenset(
 )
 _RETRY_PAUSES_S = (0.1, 1, 5)
 
+MAX_PIXELS = 2**28
+"""Above the 200 million of the largest phone cameras. It takes the place of Pillow's lower limit."""
+Image.MAX_IMAGE_PIXELS = None
+
+
+class _Facts(NamedTuple):
+    size: tuple[int, int]
+    """Width and height as stored."""
+    orientation: int
+    plain_jpeg: bool
+
 
 class ImageFile:
     """A `Picture` in a file, recognised by content."""
@@ -26,18 +38,31 @@ class ImageFile:
     def __init__(self, path: str) -> None:
         with _blaming_the_file():
             self._bytes = _read(path)
-            header = self._header()
-            # Pillow itself turns a TIFF upright, in its size and in its pixels.
-            self._orientation = 1 if header.format == "TIFF" else _orientation(header)
-        self._stored_size = width, height = header.size
+            self._stored_size, self._orientation, self._plain_jpeg = self._quick_facts() or self._facts()
+        width, height = self._stored_size
+        if width * height > MAX_PIXELS:
+            raise UnreadableImage(f"{width} x {height} pixels is above the limit of {MAX_PIXELS:,}")
         self.shape = (width, height) if self._orientation >= 5 else (height, width)
-        # Cameras write MPO: a JPEG with further pictures appended.
-        self._plain_jpeg = header.format in ("JPEG", "MPO") and header.mode in ("RGB", "L")
         self.reductions: tuple[int, ...] = (1, 2, 4, 8) if self._plain_jpeg else (1,)
 
     def pixels(self, reduction: int = 1) -> np.ndarray:
         with _blaming_the_file():
             return _upright(self._decode(reduction), self._orientation)
+
+    def _quick_facts(self) -> _Facts | None:
+        """For a JPEG without EXIF data, which spares Pillow's parser in Python."""
+        if self._bytes.startswith(b"\xff\xd8") and not _has_exif(self._bytes):
+            with contextlib.suppress(ValueError, KeyError):
+                height, width, colors, _ = simplejpeg.decode_jpeg_header(self._bytes)
+                return _Facts((width, height), 1, colors in ("YCbCr", "Gray", "RGB"))
+        return None
+
+    def _facts(self) -> _Facts:
+        header = self._header()
+        # Pillow itself turns a TIFF upright, in its size and in its pixels.
+        orientation = 1 if header.format == "TIFF" else _orientation(header)
+        # Cameras write MPO: a JPEG with further pictures appended.
+        return _Facts(header.size, orientation, header.format in ("JPEG", "MPO") and header.mode in ("RGB", "L"))
 
     def _header(self) -> Image.Image:
         return Image.open(io.BytesIO(self._bytes), formats=FORMATS)
@@ -78,6 +103,16 @@ def _read(path: str) -> bytes:
         except OSError:
             time.sleep(pause)
     return Path(path).read_bytes()
+
+
+def _has_exif(jpeg: bytes) -> bool:
+    """Walks the segments before the scan. Anything unusual counts as yes, which leaves the file to Pillow."""
+    start = 2
+    while jpeg[start : start + 2] != b"\xff\xda":
+        if jpeg[start : start + 1] != b"\xff" or jpeg[start + 1 : start + 2] in (b"\xe1", b"\xff"):
+            return True
+        start += 2 + int.from_bytes(jpeg[start + 2 : start + 4], "big")
+    return False
 
 
 def _orientation(header: Image.Image) -> int:

@@ -1,4 +1,5 @@
 import errno
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,16 @@ def test_a_truncated_file_is_unreadable(name, fraction):
     Path(name).write_bytes(Path(name).read_bytes()[: int(fraction * Path(name).stat().st_size)])
     with pytest.raises(UnreadableImage):
         ImageFile(name).pixels()
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.bmp"])
+def test_a_huge_image_is_refused_from_its_header(name):
+    write_image(Path(name), 77, 99)
+    form = ">HH" if name == "a.jpg" else "<ii"
+    sides = struct.pack(form, *((77, 99) if name == "a.jpg" else (99, 77)))
+    Path(name).write_bytes(Path(name).read_bytes().replace(sides, struct.pack(form, 50_000, 50_000), 1))
+    with pytest.raises(UnreadableImage, match="50000 x 50000 pixels is above the limit"):
+        ImageFile(name)
 
 
 def test_a_passing_io_error_is_retried(monkeypatch):

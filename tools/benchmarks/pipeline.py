@@ -1,7 +1,7 @@
 """The input pipeline on one core, beside decoding alone and lightly's SimCLRTransform."""
 
 import argparse
-import functools
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -20,7 +20,8 @@ from sslrun.data.source import Picture, Source
 from sslrun.data.splits import open_splits
 from sslrun.hardware import keep_freed_memory
 from sslrun.precision import Precision
-from tools.benchmarks.report import alternate, in_new_process, print_machine, print_table, ratios, spread
+from tools.benchmarks.lightly_peer import Views
+from tools.benchmarks.report import alternate, print_machine, print_table, ratios, spread
 
 STAGES = {
     "pillow": "decoding alone, Pillow",
@@ -55,11 +56,8 @@ def epoch_runner(stage: str, folder: str, size: int) -> tuple[Callable[[int], ob
     if stage == "pillow":
         return lambda epoch: [Image.open(path).load() and None for path in paths], len(paths)
     if stage == "lightly":
-        from tools.benchmarks.lightly_peer import Views
-
         loader = DataLoader(Views(config, paths, in_memory=small), batch_size)
         return lambda epoch: [None for _ in loader], len(paths)
-    keep_freed_memory()
     if stage == "decode":
         return lambda epoch: [source.open(index).pixels().shape for index in range(len(paths))], len(paths)
     source = cached_if_small(source, 2**30 if small else 0, size)
@@ -77,34 +75,32 @@ def epoch_runner(stage: str, folder: str, size: int) -> tuple[Callable[[int], ob
     return run, sampler.steps_per_epoch * batch_size
 
 
-def rate(stage: str, folder: str, size: int) -> float:
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    torch.set_num_threads(1)
+def contender(stage: str, folder: str, size: int) -> Callable[[], float]:
+    """Each call runs a new epoch, and returns its images a CPU-second."""
     run, images = epoch_runner(stage, folder, size)
-    run(0)
-    epochs, start = 0, time.process_time()
-    while time.process_time() - start < 2:
-        epochs += 1
-        run(epochs)
-    return epochs * images / (time.process_time() - start)
+    epochs = itertools.count()
+
+    def rate() -> float:
+        start = time.process_time()
+        run(next(epochs))
+        return images / (time.process_time() - start)
+
+    rate()
+    return rate
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="JPEG files")
     parser.add_argument("--size", type=int, default=224)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--stage", choices=STAGES, help="print the rate of this stage alone")
+    parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
-    if args.stage:
-        print(rate(args.stage, args.folder, args.size))
-        return
     print_machine("lightly")
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    torch.set_num_threads(1)
+    keep_freed_memory()  # All share one process, so the peers get this benefit too.
     stages = list(STAGES)[2 if args.size <= SMALL_IMAGE_SIDE else 0 :]
-    measure = functools.partial(
-        in_new_process, "tools.benchmarks.pipeline", args.folder, f"--size={args.size}", "--stage"
-    )
-    rates = alternate({stage: functools.partial(measure, stage) for stage in stages}, args.rounds)
+    rates = alternate({stage: contender(stage, args.folder, args.size) for stage in stages}, args.rounds)
     print_table([f"{args.size} px", "images a CPU-second"], [(STAGES[s], spread(rates[s])) for s in stages])
     for first, second in (("workers", "pillow"), ("workers", "decode"), ("whole", "lightly")):
         if second in rates:
