@@ -1,7 +1,10 @@
 """`sslrun train`."""
 
+import signal
+
 from sslrun.config.compose import Values, run_command
 from sslrun.config.parse import parse_config
+from sslrun.processes import control
 from sslrun.run_folder import RunFolder
 
 
@@ -14,5 +17,6 @@ def job(values: Values) -> None:
     from sslrun.launch.start import train  # After the checks, which should not wait for the import.
 
     train(config)
-    if str(RunFolder(config.run.dir).status().get("reason")).startswith("SIG"):
-        raise SystemExit(0)  # The signal was meant for the whole sweep.
+    # A signal that reached only another process of the job ends this one's sweep too.
+    if (reason := str(RunFolder(config.run.dir).status().get("reason"))) in signal.Signals.__members__:
+        control.signal = signal.Signals[reason]

@@ -1,5 +1,6 @@
 """Writes that survive a crash: a reader finds the old content or the new, never a part."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -9,6 +10,9 @@ def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot flush a folder.
+            raise
     finally:
         os.close(descriptor)
 

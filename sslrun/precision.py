@@ -25,4 +25,5 @@ class Precision:
 
     def autocast(self) -> torch.autocast:
         dtype = _AUTOCAST_TYPES.get(self.name)
-        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+        # The cache would keep a whole 16-bit copy of weights that FSDP has already freed.
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False)

@@ -7,7 +7,8 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+_HANGUP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # Ignored under nohup.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, *_HANGUP)
 
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 """Forked processes share the imported libraries, the index and the cached images with their parent."""

@@ -18,6 +18,8 @@ from sslrun.settings import setting
 
 log = logging.getLogger(__name__)
 
+DEFAULT_FOLDER_PATTERN = r"runs/\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(/\d+)?$"
+
 
 @dataclass
 class RunConfig:
@@ -83,16 +85,22 @@ class RunFolder:
     def set_status(self, state: str, step: int, reason: str | None = None) -> None:
         write_atomically(self._status, json.dumps({"state": state, "step": step, "reason": reason}) + "\n")
 
-    def mark_failed(self, reason: str) -> None:
-        """Leaves the status of an ended run as it is. On a full disk the failure itself matters more."""
+    def mark_failed(self, message: str, refused: bool) -> None:
+        """A job that was `refused` before it began to train leaves the status as it found it."""
         status = self.status()
-        if status.get("state") == "running":
-            try:
-                self.set_status("failed", status["step"], reason)
-            except OSError:
-                with contextlib.suppress(OSError), open(self._status, "r+") as file:  # Needs no new block.
-                    file.write(json.dumps({"state": "failed", "step": status["step"], "reason": None}) + "\n")
-                    file.truncate()
+        if status.get("state") not in (("running",) if refused else ("running", "stopped", None)):
+            return
+        try:
+            self.set_status("failed", status.get("step", 0), message.partition("\n")[0])
+        except OSError:
+            with contextlib.suppress(OSError), open(self._status, "r+") as file:  # A full disk allows this much.
+                file.write(json.dumps({"state": "failed", "step": status.get("step", 0), "reason": None}) + "\n")
+                file.truncate()
+
+    def log_error(self, message: str) -> None:
+        if self.status().get("state") == "failed":
+            with contextlib.suppress(OSError), open(self.log, "a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(f"error: {message}\n")
 
     def store_index(self, listing: bytes) -> None:
         path = self._index(index_name(listing))

@@ -2,7 +2,7 @@
 
 It needs root and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. The cluster has its own
 network and process namespaces, so nothing outside can reach it and nothing outlives the command.
-A job in partition `high` preempts one in `low`.
+A job in partition `high` preempts one in `low` or, with a grace time, in `grace`.
 """
 
 import os
@@ -55,6 +55,7 @@ def slurm_conf(folder: Path) -> str:
         f"NodeName=n{n} NodeHostname=localhost NodeAddr=127.0.0.1 Port=1700{n} CPUs=2 RealMemory=4000" for n in (1, 2)
     ]
     lines.append("PartitionName=low Nodes=n1,n2 Default=YES MaxTime=INFINITE PriorityTier=1")
+    lines.append("PartitionName=grace Nodes=n1,n2 MaxTime=INFINITE PriorityTier=1 GraceTime=120")
     lines.append("PartitionName=high Nodes=n1,n2 MaxTime=INFINITE PriorityTier=2 PreemptMode=OFF")
     return "\n".join(lines) + "\n"
 

@@ -31,7 +31,7 @@ def checkpoint_folders(parent: Path) -> list[Path]:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    manifest = {"format": FORMAT, **manifest}
+    manifest = json.loads(json.dumps({"format": FORMAT, **manifest}))  # The checksum is of what a reader gets.
     write_atomically(folder / FILE_NAME, json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1))
 
 

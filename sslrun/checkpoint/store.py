@@ -64,8 +64,8 @@ class CheckpointStore:
         return None
 
     def _tidy_and_list(self) -> bytes:
-        for leftover in self._folder.glob(".*step-*"):
-            shutil.rmtree(leftover)
+        for leftover in (*self._folder.glob(".partial-step-*"), *self._folder.glob(".removed-step-*")):
+            shutil.rmtree(leftover, ignore_errors=True)
         return " ".join(folder.name for folder in checkpoint_folders(self._folder)).encode()
 
     def _verify(self, folder: Path) -> tuple[Manifest, str]:
@@ -139,6 +139,10 @@ class CheckpointStore:
         flush_to_disk(partial)
         partial.rename(self.path(step))
         flush_to_disk(self._folder)
-        for old in checkpoint_folders(self._folder)[self._config.keep :]:
-            # Renamed first, so that a crash leaves no half of it under a checkpoint's name.
-            shutil.rmtree(old.rename(old.with_name(f".removed-{old.name}")))
+        # A link is the user's way of keeping a checkpoint elsewhere.
+        for old in (path for path in checkpoint_folders(self._folder)[self._config.keep :] if not path.is_symlink()):
+            try:
+                # Renamed first, so that a crash leaves no half of it under a checkpoint's name.
+                shutil.rmtree(old.rename(old.with_name(f".removed-{old.name}")))
+            except OSError as error:  # As on NFS while somebody reads it. The next start tries again.
+                log.warning(f"Could not remove the old checkpoint {old.name}: {error}")

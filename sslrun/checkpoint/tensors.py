@@ -1,5 +1,6 @@
 """The safetensors part of a checkpoint. Ranks write the rows that they hold, and read those that they need."""
 
+import contextlib
 import hashlib
 from collections import defaultdict
 from collections.abc import Container
@@ -34,7 +35,8 @@ def write_file(path: Path, pieces: dict[str, Piece]) -> dict[str, Any]:
     """Returns the file's entry in the manifest."""
     save_file({name: piece.tensor for name, piece in pieces.items()}, path)
     # safetensors would leave it readable by its owner alone.
-    path.chmod(path.parent.stat().st_mode & 0o666)
+    with contextlib.suppress(OSError):  # Some network file systems have no modes.
+        path.chmod(path.parent.stat().st_mode & 0o666)
     flush_to_disk(path)
     return {"sha256": _digest(path), "first_rows": {name: piece.start for name, piece in pieces.items()}}
 

@@ -1,12 +1,14 @@
 """Prepares a command line for Hydra, whose grammar would refuse or alter many ordinary paths."""
 
+import os
 import re
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from sslrun.config.schema import PATH_KEYS
+from sslrun.config.schema import PATH_KEYS, escape_interpolations
 from sslrun.errors import UserError
+from sslrun.run_folder import RunFolder
 
 _FLAGS_WITH_VALUE = {
     "--cfg",
@@ -58,7 +60,13 @@ def hydra_arguments(arguments: list[str]) -> list[str]:
             flags.append(argument)
         else:
             overrides.append(_as_text(argument, sweeping))
-    given = {override.partition("=")[0] for override in overrides}
+    given = {override.partition("=")[0].lstrip("+") for override in overrides}
+    for position, flag in enumerate(flags[:-1]):
+        if flag in ("--config-path", "-cp") and os.path.isdir(flags[position + 1]):
+            # Hydra would look for a relative path inside the package.
+            flags[position + 1] = folder = os.path.abspath(flags[position + 1])
+            if "run.dir" not in given and RunFolder(folder).status():  # The run may have moved since.
+                overrides.append(_as_text("run.dir=" + escape_interpolations(folder), sweeping=False))
     settings = [f"{key}={value}" for key, value in _HYDRA_SETTINGS.items() if key not in given]
     # argparse wants the overrides in one run.
     return [*settings, *overrides, *flags]
@@ -71,6 +79,8 @@ def _as_text(override: str, sweeping: bool) -> str:
         return override
     if re.fullmatch(r"""(['"]).*\1""", value, re.DOTALL) or (sweeping and "," in value and _parses(override)):
         return override
+    if key.lstrip("+") in PATH_KEYS:
+        value = os.path.expanduser(value)  # A shell does not, after `run.dir=`.
     escaped = re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value)
     return f"{key}='{escaped}'"
 

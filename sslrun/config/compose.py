@@ -23,12 +23,17 @@ from sslrun.config.values import UnknownKey
 from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.errors import UserError, not_an_option
 from sslrun.launch.config import ClusterConfig
-from sslrun.launch.failure import Failure, describe
+from sslrun.launch.failure import Failure, describe, tell
 from sslrun.models.config import MODEL_CONFIGS
+from sslrun.processes import control
 
 Values = dict[str, Any]
 
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+
+
+class _Signalled(BaseException):
+    """A stop signal is meant for the whole sweep. Hydra would go on after an Exception."""
 
 
 def _read_headers_behind_a_bom() -> None:
@@ -79,8 +84,10 @@ def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) 
                 raise
             failures.append(describe(_reworded(error) if isinstance(error, _CONFIG_ERRORS) else error))
             if HydraConfig.get().mode == RunMode.MULTIRUN:  # One bad job does not end a sweep.
-                print(f"error in job {HydraConfig.get().job.num}: {failures[-1].message}", file=sys.stderr)
+                tell(f"error in job {HydraConfig.get().job.num}: {failures[-1].message}")
                 failures[-1].message = f"{len(failures)} of the sweep's jobs failed."
+        if control.signal and os.getpid() == process:
+            raise _Signalled
 
     register_defaults()
     argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
@@ -88,6 +95,10 @@ def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print the error itself and exit with 1.
     try:
         hydra.main("pkg://sslrun.configs", name, version_base="1.3")(task)()
+    except _Signalled:
+        pass
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:  # Hydra makes a sweep's folder itself.
+        raise UserError(f"Cannot use {error.filename!r}: {error.strerror}.\nCheck run.dir.") from None
     except UnicodeDecodeError as error:
         raise UserError(f"A config file is not in UTF-8 ({error.reason}).\nSave it as UTF-8.") from None
     except _CONFIG_ERRORS as error:

@@ -67,5 +67,9 @@ def to_yaml(values: dict[str, Any]) -> str:
 def _escaped(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
-    # A folder may be named like an interpolation.
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return escape_interpolations(value) if isinstance(value, str) else value
+
+
+def escape_interpolations(text: str) -> str:
+    """A folder may be named like one."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

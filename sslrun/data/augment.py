@@ -19,8 +19,8 @@ from sslrun.seeding import Stream, uniform
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
-_CPU_CHUNK_PIXELS = 2**18
-"""A CPU works on this many pixels at a time, so that the many passes over them stay in its cache."""
+_CHUNK_PIXELS = {"cpu": 2**18, "cuda": 2**24}
+"""Worked on at a time: what a CPU keeps in its cache over the many passes, and what bounds a GPU's temporaries."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Augmenter:
         result = torch.empty(crops.shape, dtype=self._dtype, device=self._device).permute(0, 3, 1, 2)
         # Sorted by the turn of their hue shift, the samples for each jitter step form a slice.
         by_turn = np.argsort(_hue_turns(draws), kind="stable")
-        chunks = math.ceil(count * side**2 / _CPU_CHUNK_PIXELS) if self._device.type == "cpu" else 1
+        chunks = math.ceil(count * side**2 / _CHUNK_PIXELS[self._device.type])
         for rows in np.array_split(by_turn, min(count, chunks)) if count else ():
             index = self._send(rows)
             planar = crops.index_select(0, index).permute(0, 3, 1, 2)

@@ -18,6 +18,9 @@ class CachedSource(Source):
     def name(self, index: int) -> str:
         return self._source.name(index)
 
+    def content(self, index: int) -> bytes:
+        return self._source.content(index)
+
     def open(self, index: int) -> Picture:
         if index in self.unreadable:
             raise UnreadableImage(self.unreadable[index])

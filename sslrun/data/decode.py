@@ -37,7 +37,7 @@ class ImageFile:
 
     def __init__(self, path: str) -> None:
         with _blaming_the_file():
-            self._bytes = _read(path)
+            self.content = _read(path)
             self._stored_size, self._orientation, self._plain_jpeg = self._quick_facts() or self._facts()
         width, height = self._stored_size
         if width * height > MAX_PIXELS:
@@ -51,9 +51,9 @@ class ImageFile:
 
     def _quick_facts(self) -> _Facts | None:
         """For a JPEG without EXIF data, which spares Pillow's parser in Python."""
-        if self._bytes.startswith(b"\xff\xd8") and not _has_exif(self._bytes):
+        if self.content.startswith(b"\xff\xd8") and not _has_exif(self.content):
             with contextlib.suppress(ValueError, KeyError):
-                height, width, colors, _ = simplejpeg.decode_jpeg_header(self._bytes)
+                height, width, colors, _ = simplejpeg.decode_jpeg_header(self.content)
                 return _Facts((width, height), 1, colors in ("YCbCr", "Gray", "RGB"))
         return None
 
@@ -65,7 +65,7 @@ class ImageFile:
         return _Facts(header.size, orientation, header.format in ("JPEG", "MPO") and header.mode in ("RGB", "L"))
 
     def _header(self) -> Image.Image:
-        return Image.open(io.BytesIO(self._bytes), formats=FORMATS)
+        return Image.open(io.BytesIO(self.content), formats=FORMATS)
 
     def _decode(self, reduction: int) -> np.ndarray:
         width, height = self._stored_size
@@ -73,7 +73,7 @@ class ImageFile:
             # The same pixels as Pillow's, without its two copies. Pillow judges whatever this refuses.
             with contextlib.suppress(ValueError):
                 return simplejpeg.decode_jpeg(
-                    self._bytes, min_height=-(-height // reduction), min_width=-(-width // reduction)
+                    self.content, min_height=-(-height // reduction), min_width=-(-width // reduction)
                 )
         image = self._header()
         if reduction > 1:

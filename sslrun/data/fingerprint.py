@@ -10,14 +10,14 @@ from sslrun.data.source import Source, UnreadableImage
 class Fingerprint(TypedDict):
     images: int
     samples: dict[str, str]
-    """The SHA-256 of a few images' pixels, by index."""
+    """The SHA-256 of a few images' stored bytes, by index."""
 
 
 def fingerprint(source: Source) -> Fingerprint:
     samples = {}
     for index in source.spread_indices(16):
         with contextlib.suppress(UnreadableImage):
-            samples[str(index)] = hashlib.sha256(source.open(index).pixels().tobytes()).hexdigest()
+            samples[str(index)] = hashlib.sha256(source.content(index)).hexdigest()
     return {"images": len(source), "samples": samples}
 
 

@@ -33,6 +33,9 @@ class FolderSource(Source):
     def open(self, index: int) -> Picture:
         return ImageFile(self.name(index))
 
+    def content(self, index: int) -> bytes:
+        return ImageFile(self.name(index)).content
+
 
 def list_images(root: str, key: str) -> bytes:
     """The images' paths below `root`, sorted, each ended by a zero byte. `key` names the folder in errors."""

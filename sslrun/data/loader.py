@@ -20,6 +20,8 @@ from sslrun.data.source import Source
 from sslrun.errors import UserError
 from sslrun.precision import Precision
 
+_PREFETCH_BYTES = 2**33
+
 
 class Plan(Protocol):
     """The samples of each batch, by its number."""
@@ -55,6 +57,7 @@ class Loader:
         for crops in self._crops(Cropper(self.source, self._size, self._views, replace), plan, numbers):
             views = [self.augmenter(rows, view, crops.samples.keys) for view, rows in enumerate(crops.views)]
             yield Batch(views, crops.labels, *crops.samples)
+            del views  # Or two batches would be on the device at once.
 
     def centered(self, plan: Plan, numbers: Sequence[int]) -> Generator[Batch, None, None]:
         """One plain view of each readable image."""
@@ -104,11 +107,14 @@ class Loader:
         return crops._replace(views=tensors[:-1], labels=tensors[-1])
 
 
-def default_workers(source: Source, cores: int, device: torch.device) -> int:
-    """`cores` is one rank's share. On a CPU, workers compete with the network for them."""
+def default_workers(source: Source, cores: int, device: torch.device, batch_bytes: int) -> int:
+    """`cores` and `batch_bytes` are one rank's share. On a CPU, workers compete with the network for the cores."""
     if device.type == "cuda":
-        return min(4 if source.in_memory else 16, max(1, cores - 1))
-    return 0 if source.in_memory else min(4, max(1, cores // 4))
+        workers = min(4 if source.in_memory else 16, max(1, cores - 1))
+    else:
+        workers = 0 if source.in_memory else min(4, max(1, cores // 4))
+    # Each worker keeps two batches ready.
+    return min(workers, max(2, _PREFETCH_BYTES // (2 * batch_bytes)))
 
 
 def _start_worker(rank_pid: int, worker: int) -> None:

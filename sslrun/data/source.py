@@ -62,6 +62,10 @@ class Source(abc.ABC):
     def open(self, index: int) -> Picture:
         """This and the picture's `pixels` may raise UnreadableImage."""
 
+    def content(self, index: int) -> bytes:
+        """The image as it is stored, which no change to decoding can alter."""
+        return self.open(index).pixels().tobytes()
+
     def spread_indices(self, count: int) -> list[int]:
         """At most `count` indices, evenly spread."""
         return np.unique(np.linspace(0, len(self) - 1, count).astype(int)).tolist()

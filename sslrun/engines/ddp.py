@@ -36,6 +36,9 @@ class DDP(Engine):
         buffers_key = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
         # Buffers are equal on all ranks already.
         options: dict[str, Any] = {buffers_key: False, "init_sync": False}
+        if self.config.find_unused_parameters:
+            # A rank that skips a layer sends its bucket early, which must not meet another rank's BatchNorm.
+            options["process_group"] = comm.new_group(self.config.timeout_s)
         return DistributedDataParallel(
             self.root,
             bucket_cap_mb=self.config.buffer_elements * self.precision.dtype.itemsize / 2**20,

@@ -5,7 +5,6 @@ its own account of each failure. So the agent decides on restarts, and `LocalRan
 """
 
 import contextlib
-import sys
 from typing import Any
 
 import torch.distributed as dist
@@ -18,7 +17,7 @@ from torch.distributed.elastic.agent.server import (
 )
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 
-from sslrun.launch.failure import Failure
+from sslrun.launch.failure import Failure, tell
 from sslrun.launch.local import LocalRanks
 from sslrun.processes import control
 
@@ -69,10 +68,7 @@ class _Agent(SimpleElasticAgent):
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         if self.failure is not None:
             attempt = f"{self._starts} of {worker_group.spec.max_restarts}"
-            print(
-                f"warning: {self.failure.message}\nRestart {attempt}, from the last checkpoint.",
-                file=sys.stderr,
-            )
+            tell(f"warning: {self.failure.message}\nRestart {attempt}, from the last checkpoint.")
         self._starts += 1
         return dict(enumerate(self._ranks.start()))
 

@@ -1,6 +1,8 @@
 """What the user is told when something goes wrong."""
 
+import contextlib
 import errno
+import os
 import time
 import traceback
 from dataclasses import dataclass, field
@@ -12,7 +14,7 @@ MEMORY_ADVICE = (
     "lowers it. train.activation_checkpointing=true and distributed=fsdp save memory too."
 )
 _MEMORY_SIGNS = ("out of memory", "can't allocate memory", "Cannot allocate memory")
-_LOST_CONTACT_SIGNS = ("gloo/transport", "Connection closed by peer", "Connection reset by peer")
+_LOST_CONTACT_SIGNS = ("gloo/transport", "connectFullMesh", "Connection closed by peer", "Connection reset by peer")
 
 
 @dataclass
@@ -29,12 +31,19 @@ class Failure:
         return (UserError if self.exit_status == UserError.exit_status else RunError)(self.message)
 
 
+def tell(message: str) -> None:
+    """To stderr. Ctrl-C may have killed the `tee` behind it, which must not cost the checkpoint."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"{message}\n".encode(errors="backslashreplace"))
+
+
 def describe(error: BaseException, rank: int | None = None) -> Failure:
     who, text = "sslrun" if rank is None else f"Rank {rank}", str(error)
+    first_line = text.partition("\n")[0]
     if isinstance(error, RunError):
         return Failure(text, error.exit_status, final=True)
     if isinstance(error, MemoryError) or any(sign in text for sign in _MEMORY_SIGNS):
-        return Failure(f"{who} ran out of memory: {text.partition(chr(10))[0]}\n{MEMORY_ADVICE}", final=True)
+        return Failure(f"{who} ran out of memory: {first_line}\n{MEMORY_ADVICE}", final=True)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Failure(
             f"The disk is full: {text}\nThe checkpoints are whole. Make room, then run the same command again.",
@@ -42,5 +51,6 @@ def describe(error: BaseException, rank: int | None = None) -> Failure:
         )
     if any(sign in text for sign in _LOST_CONTACT_SIGNS):
         how = "waited distributed.timeout_s for" if "Timed out" in text else "lost contact with"
-        return Failure(f"{who} {how} another rank.", echo=True)
+        hint = "\nOn several nodes, set GLOO_SOCKET_IFNAME to the cluster's interface." * ("connectFullMesh" in text)
+        return Failure(f"{who} {how} another rank: {first_line}{hint}", echo=True)
     return Failure(f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

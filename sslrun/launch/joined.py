@@ -2,12 +2,12 @@
 
 import contextlib
 import datetime
+import functools
 import ipaddress
 import itertools
 import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ from sslrun import processes
 from sslrun.engines.config import DistributedConfig
 from sslrun.errors import RunError, UserError
 from sslrun.launch.environment import Place, meeting_point
-from sslrun.launch.failure import describe
+from sslrun.launch.failure import describe, tell
 from sslrun.launch.group import enter_group, gpu_count, require_a_gpu_each
 
 _JOBS = itertools.count()
@@ -28,7 +28,10 @@ _TIME_TO_REPORT_S = 3
 """A launcher kills all ranks once one has left, so the silent ones linger for the one that reports."""
 
 
-def run_joined(place: Place, config: DistributedConfig, work: Callable[[torch.device, int], None]) -> None:
+def run_joined(
+    place: Place, config: DistributedConfig, work: Callable[[torch.device, int], None], record: Callable[[str], None]
+) -> None:
+    """On a failure the process ends here, and one rank tells the user and passes the message to `record`."""
     _require_agreement(place, config)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         processes.die_with(os.getppid())
@@ -44,7 +47,8 @@ def run_joined(place: Place, config: DistributedConfig, work: Callable[[torch.de
     except Exception as error:
         failure = describe(error, place.rank)
         if store is None or _first_to_fail(store, failure.echo):
-            print(f"error: {failure.message}", file=sys.stderr, flush=True)
+            tell(f"error: {failure.message}")
+            record(failure.message)
         time.sleep(_TIME_TO_REPORT_S if place.world_size > 1 else 0)
         # The usual exit would wait for collectives that will never complete.
         os._exit(failure.exit_status)
@@ -69,26 +73,32 @@ def _meet(place: Place, address: str, port: int, timeout_s: float) -> dist.Store
     problem = f"The ranks did not meet at {address}:{port} within distributed.timeout_s={timeout_s:g}"
     if not hosts and not _wait_until(lambda: _answers(address, port), deadline):
         raise RunError(f"{problem}: rank 0 is missing, or rank {place.rank} cannot reach it.")
-    server = dist.TCPStore(
-        address,
-        port,
-        is_master=hosts,
-        timeout=datetime.timedelta(seconds=timeout_s),
-        wait_for_workers=False,
-        master_listen_fd=_listen_on_loopback(address, port) if hosts and _is_loopback(address) else None,
-    )
+    server = _store_at(address, port, hosts, timeout_s)
     # After a restart, torchrun's store still holds the keys of the last attempt.
     store = dist.PrefixStore(f"sslrun/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOBS)}", server)
     keys = [f"present/{rank}" for rank in range(place.world_size)]
     store.set(keys[place.rank], "")
-    if not _wait_until(lambda: store.check(keys), deadline):
+    notice = None if place.rank else f"Waiting for all {place.world_size} ranks of the job at {address}:{port}."
+    if not _wait_until(lambda: store.check(keys), deadline, notice):
         missing = ", ".join(str(rank) for rank, key in enumerate(keys) if not store.check([key]))
         raise RunError(f"{problem}. Missing ranks: {missing}.")
     return store
 
 
-def _wait_until(condition: Callable[[], bool], deadline: float) -> bool:
+@functools.cache
+def _store_at(address: str, port: int, hosts: bool, timeout_s: float) -> dist.Store:
+    """Kept, so that the next job of a sweep finds the port neither taken nor closing."""
+    listener = _listen_on_loopback(address, port) if hosts and _is_loopback(address) else None
+    timeout = datetime.timedelta(seconds=timeout_s)
+    return dist.TCPStore(address, port, None, hosts, timeout, wait_for_workers=False, master_listen_fd=listener)
+
+
+def _wait_until(condition: Callable[[], bool], deadline: float, notice: str | None = None) -> bool:
+    start = time.monotonic()
     while not condition():
+        if notice and time.monotonic() > start + 20:
+            tell(notice)
+            notice = None
         if processes.control.signal in (signal.SIGINT, signal.SIGTERM):
             raise RunError("Stopped by a signal while waiting for the other ranks.")
         if time.monotonic() > deadline:

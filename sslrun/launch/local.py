@@ -5,12 +5,14 @@ import dataclasses
 import json
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.resource_tracker
 import os
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ import torch.distributed as dist
 from sslrun import processes
 from sslrun.engines.config import DistributedConfig
 from sslrun.launch.environment import Place
-from sslrun.launch.failure import MEMORY_ADVICE, Failure, describe
+from sslrun.launch.failure import MEMORY_ADVICE, Failure, describe, tell
 from sslrun.launch.group import enter_group, gpu_count
 
 Work = Callable[[torch.device, int], None]
@@ -53,23 +55,26 @@ class LocalRanks:
     def start(self) -> list[int | None]:
         """Returns the process ids."""
         self._scratch = tempfile.TemporaryDirectory(prefix="sslrun-")
-        self._beats[:] = [time.monotonic()] * self.count
-        sys.stdout.flush()
+        self._refresh_beats()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        spawning = self._context.get_start_method() == "spawn"
+        if spawning:
+            multiprocessing.resource_tracker.ensure_running()  # It would lift the block below.
+        # Given the work as an argument, spawned ranks would start one after the other, and hang us if they died.
+        pipes = [self._context.Pipe(duplex=False) for _ in range(self.count * spawning)]
         with processes.stop_signals_blocked():
             for rank in range(self.count):
-                place = Place(rank, self.count, rank, self.count)
-                arguments = (
-                    self._work,
-                    place,
-                    self._config,
-                    Path(self._scratch.name),
-                    self._beats,
-                    os.getpid(),
-                )
+                place, work = Place(rank, self.count, rank, self.count), pipes[rank][0] if spawning else self._work
+                arguments = (work, place, self._config, Path(self._scratch.name), self._beats, os.getpid())
                 self._processes.append(self._context.Process(target=_rank_main, args=arguments))
                 self._processes[-1].start()
             if processes.control.signal:
                 self._forward(processes.control.signal)
+        for receiver, sender in pipes:
+            receiver.close()
+            with sender, contextlib.suppress(BrokenPipeError):  # `poll` reports the death.
+                sender.send(self._work)
         return [process.pid for process in self._processes]
 
     @property
@@ -85,9 +90,16 @@ class LocalRanks:
         if any(process.exitcode for process in self._processes):
             return self._cause()
         # While one rank lives, it notices a frozen one itself. This catches all freezing at once.
-        if time.monotonic() - max(self._beats) > 1.5 * self._config.timeout_s:
+        if time.monotonic() - self._last_poll > self._config.timeout_s / 4 + wait_s:
+            self._refresh_beats()  # We were suspended ourselves, as by Ctrl-Z.
+        self._last_poll = time.monotonic()
+        if self._last_poll - max(self._beats) > 1.5 * self._config.timeout_s:
             return Failure(f"No rank has made progress within distributed.timeout_s={self._config.timeout_s:g}.")
         return None
+
+    def _refresh_beats(self) -> None:
+        self._last_poll = time.monotonic()
+        self._beats[:] = [self._last_poll] * self.count
 
     def kill(self) -> None:
         for process in self._processes:
@@ -125,7 +137,7 @@ class LocalRanks:
         processes.control.signal = processes.control.signal or number
         self._interrupts += number == signal.SIGINT
         if number == signal.SIGINT and self._interrupts == 1:
-            os.write(2, b"\nSaving after this step. Press Ctrl-C again to exit at once.\n")
+            tell("\nSaving after this step. Press Ctrl-C again to exit at once.")
         self._forward(number)
 
     def _forward(self, number: int) -> None:
@@ -134,7 +146,9 @@ class LocalRanks:
                 os.kill(process.pid, number)
 
 
-def _rank_main(work: Work, place: Place, config: DistributedConfig, scratch: Path, beats: Any, launcher: int) -> None:
+def _rank_main(
+    work: Work | Connection, place: Place, config: DistributedConfig, scratch: Path, beats: Any, launcher: int
+) -> None:
     def beat() -> None:
         beats[place.rank] = time.monotonic()
 
@@ -146,7 +160,8 @@ def _rank_main(work: Work, place: Place, config: DistributedConfig, scratch: Pat
     status = 0
     try:
         store = dist.FileStore(str(scratch / "store"), place.world_size)
-        work(*enter_group(place, store, config, one_machine=True))
+        job = work.recv() if isinstance(work, Connection) else work
+        job(*enter_group(place, store, config, one_machine=True))
         dist.destroy_process_group()
     except BaseException as error:
         failure = describe(error, place.rank)
@@ -155,7 +170,7 @@ def _rank_main(work: Work, place: Place, config: DistributedConfig, scratch: Pat
             (scratch / str(place.rank)).write_text(json.dumps(dataclasses.asdict(failure)))
             (scratch / str(place.rank)).rename(scratch / f"{place.rank}.json")
         except OSError:
-            print(f"error: {failure.message}", file=sys.stderr)
+            tell(f"error: {failure.message}")
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()

@@ -37,9 +37,20 @@ for ((restarts = 0; ; restarts++)); do
     echo "Restart $((restarts + 1)) of {max_restarts}, from the last checkpoint."
 done
 
-# SIGUSR1 is the warning of the time limit.
-if ((status == 0)) && [[ ! $terminated ]] && grep -q '"reason": "SIGUSR1"' "$run_dir/status.json"; then
-    scontrol requeue "$SLURM_JOB_ID" || status=1
+[[ $terminated ]] && exit "$status"
+
+says() {{ grep -qs "$1" "$run_dir/status.json"; }}
+if ((status == 0)); then
+    # SIGUSR1 warns of the time limit. A preemption with a grace time signals the ranks alone.
+    if says '"reason": "SIGUSR1"' ||
+        {{ says '"state": "stopped"' && scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; }}; then
+        scontrol requeue "$SLURM_JOB_ID" || status=1
+    fi
+elif ! says '"state": "failed"' && ! says '"state": "finished"'; then
+    # No rank lived to say so. The lock shows that the run is not another job's.
+    step=$(grep -os '"step": [0-9]*' "$run_dir/status.json" || echo '"step": 0')
+    failed='{{"state": "failed", '$step', "reason": "see slurm.log"}}'
+    (flock -w 2 9 && echo "$failed" > "$run_dir/status.json") 9>> "$run_dir/.lock"
 fi
 exit "$status"
 """

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 
 import torch
 
@@ -16,12 +17,14 @@ from sslrun.launch.joined import run_joined
 from sslrun.launch.local import LocalRanks
 from sslrun.run.plan import make_plan
 from sslrun.run.rank import train_rank
-from sslrun.run_folder import RunFolder
+from sslrun.run_folder import DEFAULT_FOLDER_PATTERN, RunFolder
 
 
 def train(config: Config) -> None:
     if (place := found_place()) is not None:
-        run_joined(place, config.distributed, functools.partial(_plan_and_train, config))
+        _require_a_lasting_folder(config)
+        work = functools.partial(_plan_and_train, config)
+        run_joined(place, config.distributed, work, lambda message: RunFolder(config.run.dir).log_error(message))
         return
     if (config.distributed.nnodes or 1) > 1:
         raise UserError(
@@ -41,6 +44,15 @@ def train(config: Config) -> None:
     if failure is not None:
         _record(failure, RunFolder(config.run.dir))
         raise failure.as_error()
+
+
+def _require_a_lasting_folder(config: Config) -> None:
+    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    if restarts and re.search(DEFAULT_FOLDER_PATTERN, config.run.dir) and not os.path.exists(config.run.dir):
+        raise UserError(
+            "torchrun --max-restarts needs run.dir=FOLDER.\n"
+            "The default is named after the time, so each restart would begin a new run."
+        )
 
 
 def _plan_and_train(config: Config, device: torch.device, cores: int) -> None:
@@ -64,6 +76,5 @@ def _record(failure: Failure, folder: RunFolder) -> None:
     if not folder.was_locked():
         return
     with contextlib.suppress(UserError, OSError), folder.locked(patience_s=0.5):
-        folder.mark_failed(failure.message.partition("\n")[0])
-        with open(folder.log, "a", encoding="utf-8", errors="backslashreplace") as log:
-            log.write(f"error: {failure.message}\n")
+        folder.mark_failed(failure.message, refused=failure.exit_status == UserError.exit_status)
+        folder.log_error(failure.message)

@@ -54,8 +54,8 @@ class Method(nn.Module, abc.ABC):
     def forward(self, batch: Batch, features_only: bool = False) -> Outputs:
         # Engines hook the root's forward, so every use of the parameters has to enter here.
         outputs = {"features": self.features(batch.views[0])} if features_only else self.encode(batch)
-        # Losses are computed in at least fp32.
-        return {key: value.float() if value.dtype in _HALF_TYPES else value for key, value in outputs.items()}
+        # Losses are computed in at least fp32. A copy, because FSDP's hooks are not safe on a view.
+        return {key: value.float() if value.dtype in _HALF_TYPES else value.clone() for key, value in outputs.items()}
 
 
 def concatenate(parts: list[Outputs]) -> Outputs:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sslrun import comm
-from sslrun.checkpoint.manifest import Manifest, newest_manifest
+from sslrun.checkpoint.manifest import Manifest, checkpoint_folders, newest_manifest
 from sslrun.config.changes import changed_settings
 from sslrun.config.schema import Config
 from sslrun.data.cache import CachedSource, sample_shapes
@@ -63,6 +63,8 @@ def make_plan(config: Config, world_size: int) -> Plan:
     folder = RunFolder(config.run.dir)
     folder.require_usable()
     previous = newest_manifest(folder.checkpoints)
+    if previous is None:
+        _require_no_lost_run(folder)
     splits, data, same = _open_data(config, folder, previous)
     if len(splits.train) < config.train.batch_size:
         fitting = len(splits.train) // world_size * world_size
@@ -112,24 +114,36 @@ def _check_views(config: Config, method: Method) -> None:
         raise UserError(f"views.local_size={side} is below model.patch_size={method.backbone.smallest_side}.")
 
 
+def _require_no_lost_run(folder: RunFolder) -> None:
+    status = folder.status()
+    if status.get("state") in ("stopped", "finished") and status["step"] and not checkpoint_folders(folder.checkpoints):
+        raise UserError(
+            f"The run in {str(folder.path)!r} got to step {status['step']}, but its checkpoints are gone.\n"
+            "Put them back, or choose another run.dir to start afresh."
+        )
+
+
 def _open_data(config: Config, folder: RunFolder, previous: Manifest | None) -> tuple[Splits, dict[str, Any], bool]:
     """The images, their description for the manifest, and whether they are the previous checkpoint's."""
-    if previous is not None:
-        before = previous["data"]
-        listing = folder.stored_index(before["index"]) if before["index"] else None
-        splits = open_splits(config.data, listing)
-        same_list = before["index"] == (splits.listing and index_name(splits.listing))
-        if same_list and same_data(before, fingerprint(splits.train)):
-            return splits, before, True
-    splits = open_splits(config.data)
+    before = previous["data"] if previous else {}
+    stored = folder.stored_index(before["index"]) if before.get("index") and not config.run.accept_changes else None
+    splits = open_splits(config.data, stored)
+    index = splits.listing and index_name(splits.listing)
+    if previous and before["index"] == index and same_data(previous["data"], fingerprint(splits.train)):
+        if stored and config.data.path != previous["config"]["data"]["path"]:
+            count = len(open_splits(config.data).train)
+            if count != len(splits.train):
+                splits.warnings.append(
+                    f"The new data.path holds {count} images. The run keeps to its own {len(splits.train)}; "
+                    "run.accept_changes=true would use the folder as it is now."
+                )
+        return splits, before, True
+    if stored:
+        splits = open_splits(config.data)
     for key, source in (("data.path", splits.train), ("data.val_path", splits.val)):
         if source is not None and not sample_shapes(source):
             raise UserError(f"{key}: none of the sampled images is readable, such as {source.name(0)!r}.")
-    return (
-        splits,
-        {**fingerprint(splits.train), "index": splits.listing and index_name(splits.listing)},
-        False,
-    )
+    return splits, {**fingerprint(splits.train), "index": splits.listing and index_name(splits.listing)}, False
 
 
 def _normalization(config: Config, world_size: int) -> dict[str, int]:

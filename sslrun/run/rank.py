@@ -51,7 +51,7 @@ def train_rank(plan: Plan, device: torch.device, cores: int) -> None:
             _train(plan, folder, Precision.resolve(plan.config.train.precision, device), cores, stack)
         except BaseException as error:
             # Rank 0 may be killed before it learns of another rank's failure.
-            folder.mark_failed(str(error).partition("\n")[0] or type(error).__name__)
+            folder.mark_failed(str(error) or type(error).__name__, refused=isinstance(error, UserError))
             raise
 
 
@@ -83,15 +83,9 @@ def _train(plan: Plan, folder: RunFolder, precision: Precision, cores: int, stac
         learner.load(TensorReader(*found))
     _introduce(plan, learner, start, found[1] if found else None, details)
 
-    def loader_of(source: Source) -> Loader:
-        workers = (
-            default_workers(source, cores, precision.device) if config.data.workers is None else config.data.workers
-        )
-        return Loader(source, config.data, config.views, precision, workers)
-
-    loaders, validator = [loader_of(splits.train)], None
+    loaders, validator = [_loader(config, splits.train, precision, cores)], None
     if splits.val is not None and config.eval.every_steps != 0:
-        loaders.append(loader_of(splits.val))
+        loaders.append(_loader(config, splits.val, precision, cores))
         pass_size = config.train.pass_size(comm.world_size())
         validator = Validator(
             config.eval, learner.method, learner.engine, loaders[0], loaders[1], pass_size, config.seed
@@ -108,6 +102,15 @@ def _train(plan: Plan, folder: RunFolder, precision: Precision, cores: int, stac
         folder.set_status("stopped" if reason else "finished", trainer.progress.step, reason)
         _conclude(trainer, folder, reason)
     comm.largest(0)  # A launcher may end all ranks once one has left.
+
+
+def _loader(config: Config, source: Source, precision: Precision, cores: int) -> Loader:
+    workers = config.data.workers
+    if workers is None:
+        image_bytes = sum(3 * side**2 for side in config.views.sizes(config.data.size))
+        batch_bytes = image_bytes * config.train.batch_size // comm.world_size()
+        workers = default_workers(source, cores, precision.device, batch_bytes)
+    return Loader(source, config.data, config.views, precision, workers)
 
 
 def _require_shared(folder: RunFolder, timeout_s: float) -> None:

@@ -86,6 +86,7 @@ class Trainer:
                     self._before_first_step(batch)
                 logs = step + 1 in (1, total) or (step + 1) % self.config.log_every == 0
                 self._result = self.learner.step(batch, self.progress, measure_norm=logs)
+                del batch  # Frees its memory for the next.
                 self.progress = dataclasses.replace(self.progress, step=step + 1)
                 self.monitor.step_done()
                 if logs:

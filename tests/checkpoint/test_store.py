@@ -44,6 +44,16 @@ def test_saving_by_steps_keeps_the_newest(common):
     assert sorted(os.listdir(checkpoints("run")[-1])) == ["manifest.json", "rank-00000.safetensors"]
 
 
+def test_strays_and_links_among_the_checkpoints_do_no_harm(common):
+    train(*common, "train.stop_at=2")
+    checkpoints("run")[0].rename("archive")
+    Path("run/checkpoints/step-00000002").symlink_to(Path("archive").absolute())
+    for name in ("._step-00000002", ".removed-step-00000004"):  # The second blocks a removal.
+        Path("run/checkpoints", name).touch()
+    assert "Could not remove the old checkpoint step-00000004" in train(*common, "checkpoint.keep=1")
+    assert names() == ["step-00000002", "step-00000004", "step-00000006"]
+
+
 def test_saving_by_time(common):
     train(
         *common,

@@ -52,6 +52,7 @@ CASES = {
     "epochs": "Write key=value",
     "run.dir=": "Is a shell variable unset?",
     "run.dir=photos/a.png/run": "is not a folder that you can write to",
+    "-m run.dir=photos/a.png/sweep": "Check run.dir",
     "run.dir=project": "config.yaml would be overwritten",
     "--config-dir nowhere": "not found",
     "--experimental-rerun=x.pickle": "would load a pickle",

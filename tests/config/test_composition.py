@@ -65,7 +65,7 @@ def test_a_key_that_a_checkpoint_predates_counts_as_its_default():
 
 def test_any_path_reaches_hydra_as_typed():
     for text in random_texts(400):
-        if text != "null" and not (len(text) > 1 and text[0] == text[-1] in "'\""):
+        if text != "null" and text[0] != "~" and not (len(text) > 1 and text[0] == text[-1] in "'\""):
             assert OverridesParser.create().parse_override(hydra_arguments([f"data.path={text}"])[-1]).value() == text
 
 

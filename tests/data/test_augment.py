@@ -74,7 +74,7 @@ def test_a_sample_does_not_depend_on_its_batch_or_chunk(monkeypatch):
     augmenter = Augmenter(DataConfig(), VIEWS, torch.device("cpu"), torch.float64)
     together = augmenter(crops, 1, keys)
     singly = torch.cat([augmenter(crops[row : row + 1], 1, keys[row : row + 1]) for row in range(20)])
-    monkeypatch.setattr(augment, "_CPU_CHUNK_PIXELS", 700)
+    monkeypatch.setitem(augment._CHUNK_PIXELS, "cpu", 700)
     for other in (singly, augmenter(crops, 1, keys)):
         torch.testing.assert_close(other, together, atol=1e-13, rtol=0)
 

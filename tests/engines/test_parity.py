@@ -37,7 +37,8 @@ def run(images, tmp_path_factory):
         if method == "probe":
             overrides = overrides.replace(" ++loss.batch_norm=false", "")
         common = [*images, *SMALL, *SMALL_METHOD.get(method, []), "train.precision=fp64", "train.steps=6"]
-        train(*common, f"loss={method}", f"run.dir={folder}", *overrides.split(), *CONFIG_DIR, before=before)
+        output = train(*common, f"loss={method}", f"run.dir={folder}", *overrides.split(), *CONFIG_DIR, before=before)
+        assert "Warning" not in output
         return folder
 
     return run
@@ -79,6 +80,7 @@ def test_hybrid_sharding_on_two_by_two_ranks(run):
     "options",
     [
         "distributed.find_unused_parameters=true",
+        "distributed.find_unused_parameters=true distributed.reduce_buffer_size=0",
         "distributed=sharded_ddp",
         "distributed=sharded_ddp distributed.reduce_buffer_size=0",
         "distributed=sharded_ddp distributed.reduce_buffer_size=100",

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from sslrun import comm
+from sslrun import comm, processes
 from sslrun.evaluation.validation import Validator
+from sslrun.training.learner import Learner
 from tests.support.commands import (
     ROOT,
     TINY,
@@ -40,7 +41,7 @@ def endless(images):
 
 
 @pytest.mark.parametrize("target", ["launcher", "rank", "group"])
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2"])
+@pytest.mark.parametrize("name", [number.name for number in processes.STOP_SIGNALS])
 def test_a_signal_saves_and_exits(endless, name, target):
     os.kill({"launcher": endless.pid, "rank": endless.ranks()[1], "group": -endless.pid}[target], getattr(signal, name))
     assert "Traceback" not in endless.wait()
@@ -48,6 +49,53 @@ def test_a_signal_saves_and_exits(endless, name, target):
     assert (status["state"], status["reason"]) == ("stopped", name)
     assert [path.name for path in checkpoints("run")] == [f"step-{status['step']:08d}"]
     wait_for(lambda: not endless.family(), 10)
+
+
+def test_ctrl_c_saves_although_it_killed_the_reader_of_the_output(images):
+    def pipe_to_nobody():
+        reader, writer = os.pipe()
+        os.close(reader)
+        for descriptor in (1, 2):
+            os.dup2(writer, descriptor)
+
+    with Command("train", *images[:2], *TINY, "train.steps=1000000", "run.dir=run", before=pipe_to_nobody) as command:
+        wait_for(lambda: status_of("run")["step"] > 0)
+        os.killpg(command.pid, signal.SIGINT)
+        command.wait()
+    assert status_of("run")["state"] == "stopped" and checkpoints("run")
+
+
+def test_a_suspended_run_goes_on(images):
+    with Command(
+        "train", *images[:2], *TINY, "train.steps=1000000", "distributed.timeout_s=3", "run.dir=run"
+    ) as command:
+        wait_for(lambda: status_of("run")["step"] > 0)
+        os.killpg(command.pid, signal.SIGSTOP)
+        time.sleep(5)
+        step = status_of("run")["step"]
+        os.kill(command.pid, signal.SIGCONT)
+        time.sleep(0.3)
+        os.killpg(command.pid, signal.SIGCONT)
+        wait_for(lambda: status_of("run")["step"] > step + 2, 20)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, 1)])
+def test_a_signal_to_a_spawned_rank_that_is_still_importing(number, status):
+    def spawn():
+        processes.START_METHOD = "spawn"
+        sys.modules["__main__"].__spec__ = sys.modules["__main__"].__file__ = None  # Or the rank would run pytest.
+
+    def spawned():
+        return [pid for pid in command.ranks() if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+    with Command("train", "run.dir=run", before=spawn) as command:
+        os.kill(wait_for(spawned)[0], number)
+        assert ("Stopped at step 0", "killed by SIGKILL")[status] in command.wait(status)
+
+
+def test_a_failure_before_the_first_step_shows_in_the_status(images):
+    train(*images[:2], *TINY, "run.dir=run", before=lambda: setattr(Learner, "__init__", None), status=1)
+    assert status_of("run")["state"] == "failed"
 
 
 def test_a_signal_stops_at_the_next_step_boundary_and_ends_a_sweep(images):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sslrun.launch.environment import Place, found_place
-from tests.support.commands import TINY, Command, difference, free_port, status_of, train, with_sslrun
+from tests.support.commands import TINY, Command, difference, free_port, refused, status_of, train, with_sslrun
 from tests.support.faults import at_step, listening_addresses
 from tests.support.ranks import wait_for
 
@@ -36,7 +36,7 @@ def test_two_nodes_under_torchrun_equal_local_ranks(images):
 
 
 def test_torchrun_restarts_a_killed_rank(images):
-    common = [*images[:2], *TINY, "train.steps=150", "checkpoint.every_steps=5"]
+    common = [*images[:2], *TINY, "train.steps=80", "checkpoint.every_steps=5"]
     options = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
     with torchrun(*options, arguments=[*common, "run.dir=run"]) as agent:
         wait_for(lambda: status_of("run")["step"] > 10)
@@ -58,7 +58,7 @@ def test_an_error_is_shown_once(images):
     commands = joined(range(3), 3, *images[:2], *TINY, "run.dir=run", before=at_step(1, lambda: {}["the cause"]))
     output = "".join(command.wait(1) for command in commands)
     assert output.count("error: ") == output.count("KeyError: 'the cause'") == 1
-    assert status_of("run")["state"] == "failed"
+    assert status_of("run")["state"] == "failed" and "the cause" in Path("run/train.log").read_text()
 
 
 @pytest.mark.parametrize("slip", ["train.batch_size=13", "data.path=nowhere", "distributed.nproc=4"])
@@ -76,6 +76,16 @@ def test_a_store_on_loopback_listens_nowhere_else_and_a_signal_to_one_rank_stops
         assert listening_addresses([first.pid, second.pid]) == {"127.0.0.1"}
         os.kill(second.pid, signal.SIGUSR2)
         assert "by SIGUSR2" in first.wait() + second.wait()
+
+
+def test_joined_ranks_sweep_together(images):
+    for command in joined(range(2), 2, "-m", *images[:2], *TINY, "train.steps=1", "seed=0,1,2", "run.dir=sweep"):
+        command.wait()
+    assert [status_of(f"sweep/{job}")["state"] for job in range(3)] == ["finished"] * 3
+
+
+def test_restarts_by_torchrun_need_a_named_folder():
+    assert "needs run.dir" in refused(env={"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_MAX_RESTARTS": "3"})
 
 
 def test_nodes_that_do_not_share_the_run_folder_are_told(images):

@@ -88,8 +88,9 @@ def test_a_two_node_job_in_an_awkward_folder_equals_a_local_run(setting, ending)
     assert difference(folder, "local") == 0
 
 
-def test_a_preempted_job_saves_and_continues(setting):
-    job = under_way(*setting)
+@pytest.mark.parametrize("partition", ["low", "grace"])
+def test_a_preempted_job_saves_and_continues(setting, partition):
+    job = under_way(*setting, f"cluster.partition={partition}")
     slurm("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
     wait_for(lambda: status_of("run")["state"] == "stopped")
     assert status_of("run")["reason"] == "SIGTERM"
@@ -126,6 +127,12 @@ def test_a_failing_job_is_failed_in_slurm(setting):
     (job,) = submit(*setting, "optim=sgd", "optim.lr=1e18", "run.dir=run")
     assert final_state(job) == "FAILED" and status_of("run")["state"] == "failed"
     assert Path("run/slurm.log").read_text().count("is not finite") == 1
+
+
+def test_a_job_whose_ranks_are_all_killed_is_failed(setting):
+    job = under_way(*setting)
+    slurm("scancel", "--signal=KILL", f"{job}.0")
+    assert final_state(job) == "FAILED" and status_of("run")["state"] == "failed" and status_of("run")["step"] >= 3
 
 
 def test_a_sweep_submits_a_job_for_each_folder(setting):

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -38,6 +39,9 @@ class Command:
                 for descriptor in (1, 2):
                     os.dup2(os.open(self._output.name, os.O_WRONLY | os.O_APPEND), descriptor)
                 sys.stdout, sys.stderr = (open(fd, "w", buffering=1, closefd=False) for fd in (1, 2))  # noqa: SIM115
+                warnings.showwarning = lambda *warning, **_: print(
+                    warnings.formatwarning(*warning[:4])
+                )  # Not pytest's.
                 if before:
                     before()
                 status = main([str(argument) for argument in arguments])

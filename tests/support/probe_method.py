@@ -35,6 +35,7 @@ class Probe(Method):
         if config.unused != "none":
             self.never = nn.Linear(7, 2)
         if config.unused == "varying":
+            self.after_rare = nn.BatchNorm1d(7)
             self.rare = nn.Linear(7, 7)
         self.register_buffer("queue", F.normalize(torch.randn(17, 7), dim=1))
         self.register_buffer("centre", torch.zeros(7))
@@ -45,6 +46,8 @@ class Probe(Method):
         chosen = batch.keys % np.uint64(13) == 0
         if self.config.unused == "varying" and chosen.any():
             student = student + self.rare(student) * torch.from_numpy(chosen).to(student.device)[:, None]
+        if self.config.unused == "varying":
+            student = self.after_rare(student)
         with torch.no_grad():
             teacher = self.teacher_head(encode_views(self.teacher, batch)[0])
         return {"student": self.last(student), "teacher": teacher}

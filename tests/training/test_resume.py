@@ -108,8 +108,15 @@ def test_a_finished_run_says_so_and_changes_nothing(images):
 def test_the_stored_config_continues_the_run(images):
     train(*images, *TINY, "train.steps=4", "run.dir=whole")
     train(*images, *TINY, "train.steps=4", "run.dir=run", "train.stop_at=2")
-    train("--config-path", Path("run").absolute(), "--config-name", "config")
-    assert difference("run", "whole") == 0
+    shutil.copytree("run", "a copy")
+    train("--config-path", "a copy", "--config-name", "config")
+    assert difference("a copy", "whole") == 0 and status_of("run")["step"] == 2
+
+
+def test_a_run_without_its_checkpoints_does_not_silently_start_again(images):
+    train(*images[:2], *TINY, "train.steps=2", "run.dir=run")
+    shutil.rmtree("run/checkpoints")
+    assert "its checkpoints are gone" in refused(*images[:2], *TINY, "train.steps=2", "run.dir=run")
 
 
 def test_a_changed_setting_is_refused_until_accepted(images):
@@ -135,8 +142,10 @@ def test_data_may_move_and_grow_but_not_be_another_set(tmp_path):
     assert "training images are not the same" in refused(*common, "data.path=lookalike", "run.dir=run")
     shutil.move("first", "moved")
     write_image(tmp_path / "moved" / "ant" / "00 new.png")
-    train(*common, "data.path=moved", "run.dir=run")
+    shutil.copytree("run", "grown")
+    assert "holds 41 images. The run keeps to its own 40" in train(*common, "data.path=moved", "run.dir=run")
     assert difference("run", "whole") == 0
+    assert "40 before, 41 now" in train(*common, "data.path=moved", "run.dir=grown", "run.accept_changes=true")
 
 
 def test_a_deleted_file_does_not_stop_a_resumed_run(tmp_path):
