@@ -1,5 +1,6 @@
 """Runs a command under Hydra, and rewords Hydra's errors."""
 
+import itertools
 import os
 import re
 import sys
@@ -19,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from sslrun.config.arguments import hydra_arguments
 from sslrun.config.parse import SECTIONS, common_keys, parse_config
 from sslrun.config.schema import Config, defaults_of
-from sslrun.config.values import UnknownKey
+from sslrun.config.values import UnknownKey, as_number
 from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.errors import UserError, not_an_option
 from sslrun.launch.config import ClusterConfig
@@ -36,15 +37,19 @@ class _Signalled(BaseException):
     """A stop signal is meant for the whole sweep. Hydra would go on after an Exception."""
 
 
-def _read_headers_behind_a_bom() -> None:
-    """Hydra would miss `# @package` in a file that a Windows editor began with a byte-order mark."""
+def _read_headers_leniently() -> None:
+    """Hydra would miss `# @package` behind a byte-order mark, a comment or `---`."""
     read = ConfigSource._get_header_dict
-    ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign]
-        lambda config_text: read(config_text.removeprefix("\ufeff"))
-    )
+
+    def lenient(config_text: str) -> dict[str, str | None]:
+        lines = (line.strip() for line in config_text.removeprefix("\ufeff").splitlines())
+        top = itertools.takewhile(lambda line: line.startswith(("#", "---")) or not line, lines)
+        return read("\n".join(line for line in top if re.match(r"#\s*@package\b", line)))
+
+    ConfigSource._get_header_dict = staticmethod(lenient)  # type: ignore[method-assign]
 
 
-_read_headers_behind_a_bom()
+_read_headers_leniently()
 
 
 def register_defaults() -> None:
@@ -58,7 +63,7 @@ def register_defaults() -> None:
 
 
 def _by_size(small: Any, large: Any, *, _root_: DictConfig) -> Any:
-    size = _root_.data.size
+    size = as_number(_root_.data.size)
     return small if isinstance(size, int | float) and size <= SMALL_IMAGE_SIDE else large
 
 

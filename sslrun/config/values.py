@@ -1,5 +1,6 @@
 """Fills a dataclass from plain values, refusing unknown keys, wrong types and values out of range."""
 
+import contextlib
 import dataclasses
 import difflib
 import math
@@ -64,7 +65,16 @@ def checked(key: str, value: Any, hint: Any, rules: Rules) -> Any:
     return items
 
 
+def as_number(value: Any) -> Any:
+    """A number in quotes, or from an environment variable, is that number. Anything else stays as it is."""
+    for kind in (int, float) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    return value
+
+
 def _scalar(key: str, value: Any, kind: type, rules: Rules) -> Any:
+    value = as_number(value) if kind in (int, float) else value
     if type(value) in (int, float) and kind in (int, float):
         if not abs(value) < 2**63:
             raise UserError(f"{key}={value} must be {'smaller' if value == value else 'a number'}.")

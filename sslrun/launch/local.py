@@ -39,7 +39,7 @@ class LocalRanks:
         self._processes: list[multiprocessing.Process] = []
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._beats = self._context.RawArray("d", count)
-        self._interrupts = 0
+        self._interrupts, self._last_poll = 0, 0.0
 
     def run(self) -> Failure | None:
         """Until all ranks have ended, or one has failed."""

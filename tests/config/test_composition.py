@@ -74,10 +74,15 @@ def test_any_text_survives_the_stored_config():
     assert OmegaConf.to_container(OmegaConf.create(to_yaml(values)), resolve=True) == values
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_a_recipe_as_windows_saves_it(encoding):
+def test_a_number_in_quotes_is_that_number():
+    quoted = compose_config("data.size='32'", "optim.lr='1e-3'", "run.dir=x")
+    assert quoted == compose_config("data.size=32", "optim.lr=1e-3", "run.dir=x")
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff", "---\r\n", "# Vögel\r\n\r\n"])
+def test_a_recipe_as_people_save_it(start):
     Path("mine/recipe").mkdir(parents=True)
-    Path("mine/recipe/own.yaml").write_text("# @package _global_\r\ntrain:\r\n  epochs: 77\r\n", encoding)
+    Path("mine/recipe/own.yaml").write_text(start + "# @package _global_\r\ntrain:\r\n  epochs: 77\r\n", "utf-8")
     output = Command("train", "recipe=own", "--config-dir", "mine", "--cfg", "job", "seed=5").wait()
     assert (OmegaConf.create(output).train.epochs, OmegaConf.create(output).seed) == (77, 5)
 

@@ -20,7 +20,8 @@ from tests.support.commands import (
     train,
 )
 from tests.support.images import write_classes, write_image
-from tests.support.tensorboard import scalars
+from tests.support.ranks import wait_for
+from tests.support.tensorboard import scalars, served
 
 CURVES = ("train/loss", "train/lr", "train/grad_norm", "val/loss", "val/knn_top1")
 
@@ -95,6 +96,12 @@ def test_steps_after_the_checkpoint_leave_one_clean_curve(images):
         assert metrics("run", key) == metrics("whole", key)
         assert [step for step, _ in scalars("run", key)] == [step for step, _ in metrics("whole", key)]
         assert dict(scalars("run", key)) == pytest.approx(dict(metrics("whole", key)), rel=1e-6)
+    with served("run") as fetch:  # The server has another reader than the library.
+
+        def shown():
+            return [step for _, step, _ in fetch("plugin/scalars/scalars", run=".", tag="train/loss") or []]
+
+        assert wait_for(lambda: 9 in shown() and shown()) == list(range(1, 10))
 
 
 def test_a_finished_run_says_so_and_changes_nothing(images):
