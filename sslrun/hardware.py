@@ -38,10 +38,18 @@ def send(array: np.ndarray, device: torch.device, float_type: torch.dtype) -> Te
 
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. It would return each to the kernel and fault it in again next step."""
+    _tune_allocator(_M_MMAP_THRESHOLD, 2**30)
+    _tune_allocator(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """The opposite, where memory matters more than time: blocks from 1 MiB up go back to the kernel."""
+    _tune_allocator(_M_MMAP_THRESHOLD, 2**20)
+
+
+def _tune_allocator(parameter: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def take_turns() -> None:

@@ -16,6 +16,7 @@ from sslrun import comm
 from sslrun.engines.base import Engine
 from sslrun.engines.config import DistributedConfig
 from sslrun.errors import UserError
+from sslrun.hardware import return_freed_memory
 from sslrun.models.backbone import units_of
 from sslrun.pieces import Piece
 from sslrun.precision import Precision
@@ -30,6 +31,9 @@ class FSDP(Engine):
         self._shard_group = mesh.get_group("shard")
         self._first_replica = comm.rank() < self._shard_group.size()
         on_gpu = precision.device.type == "cuda"
+        if not on_gpu:
+            # Gathering and freeing blocks fragments a heap that only grows, to more than DDP needs.
+            return_freed_memory()
         offload = CPUOffloadPolicy(pin_memory=on_gpu) if config.cpu_offload else OffloadPolicy()
         prefixes = {module: f"{name}." if name else "" for name, module in root.named_modules()}
         self._unwatched = set(self._trainable)

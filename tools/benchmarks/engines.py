@@ -107,10 +107,10 @@ def build(name: str, config: Config) -> Contender:
 def alone(name: str, config: Config) -> dict[str, Any]:
     """Memory is that of the rank that holds most."""
     contender = build(name, config)
-    times = [contender.timed_step() for _ in range(5)][2:]
+    times = [contender.timed_step() for _ in range(4)][2:]
     held = held_bytes(contender.tensors, contender.optimizer)
     peak, total, *parts = comm.largest(peak_memory_bytes(CPU), sum(held.values()), *held.values())
-    return {"seconds": statistics.median(times), "peak": peak, "held": [*parts, total], "size": contender.parameters}
+    return {"seconds": statistics.mean(times), "peak": peak, "held": [*parts, total], "size": contender.parameters}
 
 
 def side_by_side(configs: dict[str, Config], rounds: int) -> dict[str, list[float]]:
@@ -152,14 +152,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--ranks", nargs="*", type=int, default=[1, 2, 4])
-    parser.add_argument("--rounds", type=int, default=15, help="of the comparison side by side on 2 ranks")
+    parser.add_argument("--rounds", type=int, default=25, help="of the comparison side by side on 2 ranks")
     args = parser.parse_args()
     print_machine("fairscale")
     torch.set_num_threads(1)  # OpenMP's threads would not survive the forks.
     for model in args.models:
         print(" ".join(MODELS[model]), end="\n\n")
         header = ["ranks", "engine", "step, s", "peak MiB", "parameters", "gradients", "optimizer", "held / ideal"]
-        print_table(header, [row(model, name, ranks) for ranks in args.ranks for name in CONTENDERS])
+        if args.ranks:
+            print_table(header, [row(model, name, ranks) for ranks in args.ranks for name in CONTENDERS])
         for pair in PAIRS if args.rounds else ():
             configs = {name: config_of(model, name) for name in pair}
             ours, theirs = on_ranks(2, functools.partial(side_by_side, configs, args.rounds)).values()
