@@ -1,4 +1,4 @@
-"""The whole config. Importing it does not import torch, so help and most errors come at once."""
+"""The whole config. Importing it does not import torch, so help and most errors need not wait for that."""
 
 import dataclasses
 import re

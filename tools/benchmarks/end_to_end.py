@@ -65,7 +65,7 @@ def rate(contender: str, folder: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="CIFAR-10's training images")
+    parser.add_argument("folder", help="CIFAR-10 images")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--contender", help="print the rate of this one alone")
     args = parser.parse_args()
