@@ -39,8 +39,7 @@ def on_gpus(images):
 def test_gpus_equal_the_cpu_in_fp64(images, on_gpus, engine):
     train(*images, *TINY, "train.steps=6", "train.precision=fp64", "run.dir=cpu")
     assert "cuda" in on_gpus("train.precision=fp64", *f"distributed={engine}".split(), "run.dir=gpu")
-    # CUDA's fused AdamW keeps its step count in fp32.
-    assert difference("gpu", "cpu") < 1e-6
+    assert difference("gpu", "cpu") < 1e-9
     assert metrics("gpu", "val/knn_top1") == metrics("cpu", "val/knn_top1")
 
 

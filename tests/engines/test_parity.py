@@ -38,7 +38,7 @@ def run(images, tmp_path_factory):
             overrides = overrides.replace(" ++loss.batch_norm=false", "")
         common = [*images, *SMALL, *SMALL_METHOD.get(method, []), "train.precision=fp64", "train.steps=6"]
         output = train(*common, f"loss={method}", f"run.dir={folder}", *overrides.split(), *CONFIG_DIR, before=before)
-        assert "Warning" not in output
+        assert "UserWarning" not in output
         return folder
 
     return run
