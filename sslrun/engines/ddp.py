@@ -41,7 +41,8 @@ class DDP(Engine):
             options["process_group"] = comm.new_group(self.config.timeout_s)
         return DistributedDataParallel(
             self.root,
-            bucket_cap_mb=self.config.buffer_elements * self.precision.dtype.itemsize / 2**20,
+            # Older versions of torch refuse a cap of zero.
+            bucket_cap_mb=max(1, self.config.buffer_elements) * self.precision.dtype.itemsize / 2**20,
             gradient_as_bucket_view=self.config.gradient_as_bucket_view,
             static_graph=self.config.static_graph,
             find_unused_parameters=self.config.find_unused_parameters,

@@ -67,11 +67,11 @@ def test_ctrl_c_saves_although_it_killed_the_reader_of_the_output(images):
 
 def test_a_suspended_run_goes_on(images):
     with Command(
-        "train", *images[:2], *TINY, "train.steps=1000000", "distributed.timeout_s=3", "run.dir=run"
+        "train", *images[:2], *TINY, "train.steps=1000000", "distributed.timeout_s=5", "run.dir=run"
     ) as command:
         wait_for(lambda: status_of("run")["step"] > 0)
         os.killpg(command.pid, signal.SIGSTOP)
-        time.sleep(5)
+        time.sleep(8)
         step = status_of("run")["step"]
         os.kill(command.pid, signal.SIGCONT)
         time.sleep(0.3)
