@@ -1,2 +1,2 @@
 defaults:
-  - /schema/slurm_defaults@_here_
+  - /slurm_defaults@_here_

@@ -1,2 +1,2 @@
 defaults:
-  - /schema/convnet@_here_
+  - /convnet_defaults@_here_

@@ -1,2 +1,2 @@
 defaults:
-  - /schema/resnet18@_here_
+  - /resnet18_defaults@_here_

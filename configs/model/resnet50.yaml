@@ -1,2 +1,2 @@
 defaults:
-  - /schema/resnet50@_here_
+  - /resnet50_defaults@_here_

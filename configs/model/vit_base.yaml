@@ -1,2 +1,2 @@
 defaults:
-  - /schema/vit_base@_here_
+  - /vit_base_defaults@_here_

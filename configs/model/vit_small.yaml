@@ -1,2 +1,2 @@
 defaults:
-  - /schema/vit_small@_here_
+  - /vit_small_defaults@_here_

@@ -1,2 +1,2 @@
 defaults:
-  - /schema/vit_tiny@_here_
+  - /vit_tiny_defaults@_here_

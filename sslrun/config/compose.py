@@ -56,9 +56,9 @@ def register_defaults() -> None:
     """The dataclasses hold the defaults. Hydra gets them untyped, so that one checker words every error."""
     store = ConfigStore.instance()
     store.store("defaults", {name: defaults_of(schema) for name, schema in SECTIONS.items()} | defaults_of(Config))
-    store.store("slurm_defaults", defaults_of(ClusterConfig), group="schema", package="cluster")
+    store.store("slurm_defaults", defaults_of(ClusterConfig))
     for name, schema in MODEL_CONFIGS.items():
-        store.store(name, {"name": name, **defaults_of(schema)}, group="schema", package="model")
+        store.store(f"{name}_defaults", {"name": name, **defaults_of(schema)})
     OmegaConf.register_new_resolver("by_size", _by_size, replace=True)
 
 
