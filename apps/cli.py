@@ -14,7 +14,12 @@ from sslrun.processes import control
 
 COMMANDS = {
     "train": "pretrain, or continue the run in run.dir",
+    "check": "try a train config without training: data, a few steps, memory and time",
     "submit": "send a train config to Slurm",
+    "pack": "turn a data source into a few large files",
+    "evaluate": "score a network: eval=knn, linear, low_shot, finetune, retrieval or health",
+    "embed": "write one feature row for each image",
+    "export": "write the backbone for torchvision, timm or ONNX",
 }
 
 USAGE = """\
@@ -36,7 +41,7 @@ _TIME_FOR_FIRST_RANK_S = 10
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or arguments[0] in ("-h", "--help"):
-        print(USAGE.format(commands="\n".join(f"  {name:8}{job}" for name, job in COMMANDS.items())), end="")
+        print(USAGE.format(commands="\n".join(f"  {name:10}{job}" for name, job in COMMANDS.items())), end="")
         return 0 if arguments else 2
     if arguments[0] == "--version":
         print(f"sslrun {__version__}")

@@ -23,7 +23,9 @@ DEFAULT_FOLDER_PATTERN = r"runs/\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d(/\d+)?$"
 
 @dataclass
 class RunConfig:
-    dir: str = setting("The run folder. An existing run continues.", "runs/${now:%Y-%m-%d_%H-%M-%S}", operational=True)
+    dir: str = setting(
+        "The run folder. An existing run continues.", "runs/${now:%Y-%m-%d_%H-%M-%S}", operational=True, path=True
+    )
     accept_changes: bool = setting(
         "Continue although the data, or a setting that alters the training, has changed.",
         False,

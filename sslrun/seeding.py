@@ -23,6 +23,11 @@ class Stream(enum.IntEnum):
     TORCH = 6
     BANK = 7
     REPLACEMENT = 8
+    MASK = 9
+    DIRECTIONS = 10
+    SUBSET = 11
+    EVALUATION = 12
+    MONITOR = 13
 
 
 def derive(*parts: ArrayLike) -> np.ndarray:

@@ -19,6 +19,10 @@ class Rules:
     """The value is a list [low, high]."""
     operational: bool = False
     """The key does not alter the training, so a run may continue with another value."""
+    text: bool = False
+    """The command line's value is taken as typed, whatever Hydra's grammar would make of it."""
+    path: bool = False
+    """Text that is also made absolute."""
 
 
 def setting(doc: str, default: Any = dataclasses.MISSING, **rules: Any) -> Any:

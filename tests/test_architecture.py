@@ -7,13 +7,13 @@ import pytest
 from tests.support.commands import ROOT
 
 LAYERS = [
-    {"__init__", "errors", "settings", "seeding", "schedules", "comm", "hardware", "processes", "files"},
+    {"__init__", "errors", "settings", "seeding", "schedules", "comm", "hardware", "processes", "files", "plugins"},
     {"precision", "pieces", "run_folder"},
     {"data"},
     {"models", "optim"},
     {"methods", "engines"},
     {"checkpoint", "monitor"},
-    {"evaluation"},
+    {"evaluation", "interop"},
     {"training"},
     {"config", "run", "launch"},
     {"apps", "__main__"},

@@ -6,7 +6,7 @@ import re
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from sslrun.config.schema import PATH_KEYS, escape_interpolations
+from sslrun.config.schema import PATH_KEYS, TEXT_KEYS, escape_interpolations
 from sslrun.errors import UserError
 from sslrun.run_folder import RunFolder
 
@@ -33,7 +33,7 @@ _CLUSTER_TEXT = (
     "container",
     "python",
 )
-_TEXT_KEYS = (*PATH_KEYS, *(f"cluster.{name}" for name in _CLUSTER_TEXT))
+_TEXT_KEYS = (*TEXT_KEYS, "out", *(f"cluster.{name}" for name in _CLUSTER_TEXT))
 
 _HYDRA_SETTINGS = {
     # The run folder is ours; Hydra gets no folder and no log of its own.
@@ -79,7 +79,7 @@ def _as_text(override: str, sweeping: bool) -> str:
         return override
     if re.fullmatch(r"""(['"]).*\1""", value, re.DOTALL) or (sweeping and "," in value and _parses(override)):
         return override
-    if key.lstrip("+") in PATH_KEYS:
+    if key.lstrip("+") in (*PATH_KEYS, "out"):
         value = os.path.expanduser(value)  # A shell does not, after `run.dir=`.
     escaped = re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value)
     return f"{key}='{escaped}'"

@@ -40,7 +40,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     seed = next(field for field in dataclasses.fields(Config) if field.name == "seed")
     config = Config(**sections, seed=checked("seed", values.get("seed", seed.default), int, rules_of(seed)))
     _make_paths_absolute(config)
-    _check_data(config)
+    config.data.check()
     _check_engine(config)
     config.optim.lr = config.optim.peak_lr(config.train.batch_size)
     return config
@@ -48,19 +48,16 @@ def parse_config(values: Mapping[str, Any]) -> Config:
 
 def _schema(section: str, values: Any) -> type:
     """A saved config has lost its types, so the `name` key chooses them."""
-    options: Mapping[str, type]
-    if section == "model":
-        options = MODEL_CONFIGS
-    elif section == "loss":
-        from sslrun.methods.table import METHODS
-
-        options = {name: method.Config for name, method in METHODS.items()}
-    else:
+    if section not in ("model", "loss"):
         return SECTIONS[section]
     name = str(values.get("name") if isinstance(values, Mapping) else values)
-    if name not in options:
-        raise not_an_option(section, name, options)
-    return options[name]
+    if section == "loss":
+        from sslrun.methods.table import method_class
+
+        return method_class(name).Config
+    if name not in MODEL_CONFIGS:
+        raise not_an_option(section, name, MODEL_CONFIGS)
+    return MODEL_CONFIGS[name]
 
 
 def _make_paths_absolute(config: Config) -> None:
@@ -71,15 +68,6 @@ def _make_paths_absolute(config: Config) -> None:
             raise UserError(f"{key}={path!r} is not a path. Is a shell variable unset?")
         if path is not None:
             setattr(getattr(config, section), name, os.path.abspath(os.path.expanduser(path)))
-
-
-def _check_data(config: Config) -> None:
-    data = config.data
-    if data.name == "demo" and (data.path or data.val_path):
-        key = "data.path" if data.path else "data.val_path"
-        raise UserError(f"{key} is set, but data=demo uses the embedded images.\nAdd data=folder.")
-    if data.name != "demo" and data.path is None:
-        raise UserError(f"data={data.name} needs data.path=FOLDER.")
 
 
 def _check_engine(config: Config) -> None:

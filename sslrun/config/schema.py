@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+import typing
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,6 @@ from sslrun.optim.config import OptimConfig
 from sslrun.run_folder import RunConfig
 from sslrun.settings import Rules, rules_of, setting
 from sslrun.training.config import TrainConfig
-
-PATH_KEYS = ("run.dir", "data.path", "data.val_path")
 
 
 @dataclass
@@ -41,6 +40,16 @@ class Config:
         values = dataclasses.asdict(self)
         values["train"]["stop_at"], values["run"]["accept_changes"] = None, False
         return values
+
+
+def _keys_where(holds: Callable[[Rules], bool]) -> tuple[str, ...]:
+    sections = {name: hint for name, hint in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(hint)}
+    fields = [(name, field) for name, schema in sections.items() for field in dataclasses.fields(schema)]
+    return tuple(f"{name}.{field.name}" for name, field in fields if holds(rules_of(field)))
+
+
+PATH_KEYS = _keys_where(lambda rules: rules.path)
+TEXT_KEYS = _keys_where(lambda rules: rules.path or rules.text)
 
 
 def settings_of(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Rules]]:

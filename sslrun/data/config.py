@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from sslrun.errors import UserError
 from sslrun.settings import probability, setting
 
 SMALL_IMAGE_SIDE = 64
@@ -9,8 +10,10 @@ SMALL_IMAGE_SIDE = 64
 @dataclass
 class DataConfig:
     name: str = setting("The kind of source; `data=NAME` sets it.", "demo", choices=("demo", "folder"))
-    path: str | None = setting("Training images.", None, operational=True)
-    val_path: str | None = setting("Validation images; without them nothing is validated.", None, operational=True)
+    path: str | None = setting("Training images.", None, operational=True, path=True)
+    val_path: str | None = setting(
+        "Validation images; without them nothing is validated.", None, operational=True, path=True
+    )
     size: int = setting("Side of the global views in pixels.", 224, at_least=8, at_most=4096)
     mean: list[float] = setting("Subtracted from RGB values in [0, 1].", [0.485, 0.456, 0.406], length=3)
     std: list[float] = setting("Divides them afterwards.", [0.229, 0.224, 0.225], length=3, above=0)
@@ -27,6 +30,13 @@ class DataConfig:
         operational=True,
     )
 
+    def check(self) -> None:
+        if self.name == "demo" and (self.path or self.val_path):
+            key = "data.path" if self.path else "data.val_path"
+            raise UserError(f"{key} is set, but data=demo uses the embedded images.\nAdd data=folder.")
+        if self.name != "demo" and self.path is None:
+            raise UserError(f"data={self.name} needs data.path=FOLDER.")
+
 
 @dataclass
 class ViewsConfig:
@@ -35,6 +45,13 @@ class ViewsConfig:
     global_count: int = setting("Views of `data.size` pixels.", 2, at_least=1)
     global_scale: list[float] = setting(
         "Share of the image's area in a global view.", [0.08, 1.0], interval=True, above=0, at_most=1
+    )
+    stages: list[int] | None = setting(
+        "Sides of the global views in successive, equally long parts of the training, which local views follow in "
+        "proportion; null is `data.size` throughout. Validation always uses `data.size`.",
+        None,
+        at_least=8,
+        at_most=4096,
     )
     local_count: int = setting("Further, smaller views.", 0, at_least=0)
     local_size: int | None = setting("Their side in pixels; null is 3/7 of `data.size`.", None, at_least=4)
@@ -59,9 +76,17 @@ class ViewsConfig:
     def count(self) -> int:
         return self.global_count + self.local_count
 
-    def sizes(self, global_size: int) -> list[int]:
-        local_size = self.local_size or max(4, round(global_size * 3 / 7))
-        return [global_size] * self.global_count + [local_size] * self.local_count
+    def sizes(self, size: int, stage: int | None = None) -> list[int]:
+        """Each view's side, given `data.size`, and in one of the stages their global side."""
+        local_size = self.local_size or round(size * 3 / 7)
+        side = stage or size
+        return [side] * self.global_count + [max(4, round(local_size * side / size))] * self.local_count
+
+    def all_sizes(self, size: int) -> set[int]:
+        return {side for stage in (size, *(self.stages or ())) for side in self.sizes(size, stage)}
+
+    def stage(self, step: int, total_steps: int) -> int | None:
+        return self.stages[step * len(self.stages) // total_steps] if self.stages else None
 
     def scale(self, view: int) -> list[float]:
         return self.global_scale if view < self.global_count else self.local_scale

@@ -85,11 +85,14 @@ class Cropper:
     def __init__(self, source: Source, size: int, views: ViewsConfig | None, replace: bool) -> None:
         """Without `views`, there is one centre crop. An unreadable image is replaced, or else left out."""
         self._source, self._views, self._replace = source, views, replace
+        self._size = size
         self._sizes = views.sizes(size) if views else [size]
 
-    def __call__(self, samples: Samples) -> Crops:
+    def __call__(self, samples: Samples, stage: int | None = None) -> Crops:
+        """`stage` is one of `views.stages`."""
         indices, keys = samples.indices.copy(), samples.keys
-        views = [np.empty((len(keys), size, size, 3), np.uint8) for size in self._sizes]
+        sizes = self._views.sizes(self._size, stage) if self._views else self._sizes
+        views = [np.empty((len(keys), size, size, 3), np.uint8) for size in sizes]
         skipped: dict[int, str] = {}
         failed = self._fill(views, np.arange(len(keys)), Samples(indices, keys), skipped)
         for attempt in range(_REPLACEMENTS if self._replace else 0):
@@ -140,7 +143,7 @@ class Cropper:
     def _crop(self, picture: Picture, boxes: list[Box], views: list[np.ndarray], row: int) -> None:
         reduction = _reduction(picture, boxes, self._sizes)
         pixels = picture.pixels(reduction)
-        for view, box, size in zip(views, boxes, self._sizes, strict=True):
+        for view, box in zip(views, boxes, strict=True):
             if reduction > 1:
                 box = Box(*(length // reduction for length in box))
-            view[row] = resized_crop(pixels, box, size)
+            view[row] = resized_crop(pixels, box, view.shape[1])

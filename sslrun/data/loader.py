@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,13 +29,16 @@ class Plan(Protocol):
     def __getitem__(self, number: int, /) -> Samples: ...
 
 
+_Stages = Callable[[int], int | None]
+
+
 class _CropDataset(Dataset):
-    def __init__(self, cropper: Cropper, plan: Plan) -> None:
-        self._cropper, self._plan = cropper, plan
+    def __init__(self, cropper: Cropper, plan: Plan, stages: _Stages | None) -> None:
+        self._cropper, self._plan, self._stages = cropper, plan, stages
 
     def __getitem__(self, number: int) -> Crops | UserError:
         try:
-            return self._cropper(self._plan[number])
+            return self._cropper(self._plan[number], self._stages(number) if self._stages else None)
         except UserError as error:  # Raised, the DataLoader would bury the message in a traceback.
             return error
 
@@ -52,9 +55,12 @@ class Loader:
         self.skipped: dict[int, str] = {}
         """Unreadable images, with the reason, that were met since the owner last emptied this."""
 
-    def augmented(self, plan: Plan, numbers: Sequence[int], replace: bool) -> Generator[Batch, None, None]:
-        """An unreadable image is replaced by another, or else left out."""
-        for crops in self._crops(Cropper(self.source, self._size, self._views, replace), plan, numbers):
+    def augmented(
+        self, plan: Plan, numbers: Sequence[int], replace: bool, total_steps: int | None = None
+    ) -> Generator[Batch, None, None]:
+        """An unreadable image is replaced by another, or else left out. With `total_steps`, `views.stages` hold."""
+        stages = functools.partial(self._views.stage, total_steps=total_steps) if total_steps else None
+        for crops in self._crops(Cropper(self.source, self._size, self._views, replace), plan, numbers, stages):
             views = [self.augmenter(rows, view, crops.samples.keys) for view, rows in enumerate(crops.views)]
             yield Batch(views, crops.labels, *crops.samples)
             del views  # Or two batches would be on the device at once.
@@ -71,13 +77,15 @@ class Loader:
         label = torch.zeros(1, dtype=torch.int64, device=self._device)
         return Batch([self.augmenter.normalize(crop) for crop in crops], label, *samples_at(np.zeros(1, int), 0, 0))
 
-    def _crops(self, cropper: Cropper, plan: Plan, numbers: Sequence[int]) -> Iterator[Crops]:
+    def _crops(
+        self, cropper: Cropper, plan: Plan, numbers: Sequence[int], stages: _Stages | None = None
+    ) -> Iterator[Crops]:
         workers, on_gpu = min(self._workers, len(numbers)), self._device.type == "cuda"
         # Schedulers and terminals signal every process of a job. Workers must live on while their rank saves.
         with warnings.catch_warnings(), processes.stop_signals_blocked():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             loader = DataLoader(
-                _CropDataset(cropper, plan),
+                _CropDataset(cropper, plan, stages),
                 batch_size=None,
                 sampler=numbers,
                 collate_fn=_unchanged,

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
 from sslrun.data.crops import view_keys
+from sslrun.data.source import Source
 from sslrun.methods.config import MethodConfig
 from sslrun.models.backbone import Backbone
 from sslrun.schedules import Progress
 
 Outputs = dict[str, Tensor]
-"""Each tensor has one row a sample."""
+"""Each tensor has one row a sample. `features` holds the backbone's for the first view, detached, for monitoring."""
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -25,12 +26,21 @@ class Method(nn.Module, abc.ABC):
 
     Config: ClassVar[type[MethodConfig]]
     min_views: ClassVar[int] = 2
+    max_views: ClassVar[int | None] = None
+    needs_vit: ClassVar[bool] = False
+    evaluated: ClassVar[str] = "backbone"
+    """The submodule that is validated, evaluated and exported."""
     couples_samples: ClassVar[bool] = True
     """False when the loss is a mean of terms of one sample each, which saves a pass under accumulation."""
 
     def __init__(self, config: Any, backbone: Backbone) -> None:
         super().__init__()
         self.backbone = backbone
+
+    @classmethod
+    def fit(cls, config: Any, source: Source) -> list[str]:
+        """Settle the keys of `config` that depend on the training images. Returns warnings."""
+        return []
 
     @abc.abstractmethod
     def encode(self, batch: Batch) -> Outputs:
@@ -42,7 +52,7 @@ class Method(nn.Module, abc.ABC):
 
     def features(self, images: Tensor) -> Tensor:
         """What is evaluated."""
-        return self.backbone(images)
+        return self.get_submodule(self.evaluated)(images)
 
     def frozen(self, progress: Progress) -> tuple[str, ...]:
         """Prefixes of the parameters that this step must not update, not even by decay or momentum."""

@@ -35,7 +35,7 @@ class SimCLR(Method):
     def encode(self, batch: Batch) -> Outputs:
         features = encode_views(self.backbone, batch)
         projections = self.head(features.flatten(0, 1)).unflatten(0, features.shape[:2])
-        return {"projections": projections.transpose(0, 1)}
+        return {"projections": projections.transpose(0, 1), "features": features[0].detach()}
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         return nt_xent(outputs["projections"], self.temperature)

@@ -1,27 +1,20 @@
 """Everything that can be checked and prepared before the ranks start. It writes nothing."""
 
 import dataclasses
-import sys
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from sslrun import comm
 from sslrun.checkpoint.manifest import Manifest, checkpoint_folders, newest_manifest
 from sslrun.config.changes import changed_settings
 from sslrun.config.schema import Config
-from sslrun.data.cache import CachedSource, sample_shapes
-from sslrun.data.fingerprint import fingerprint, same_data
-from sslrun.data.splits import Splits, open_splits
+from sslrun.data.splits import Splits
 from sslrun.engines.config import DistributedConfig
 from sslrun.errors import UserError
-from sslrun.methods.base import Method
-from sslrun.methods.table import METHODS
 from sslrun.models.batchnorm import batch_norms
-from sslrun.models.build import build_backbone
-from sslrun.monitor.skipped import too_many_unreadable
-from sslrun.run_folder import RunFolder, index_name
+from sslrun.run.backbone import outline_backbone
+from sslrun.run.images import load_small_data, open_data
+from sslrun.run.method import check_method, fit_to_data, outline_method
+from sslrun.run_folder import RunFolder
 
 _ENGINE_KEYS = {
     "reduce_buffer_size": ("ddp", "sharded_ddp"),
@@ -43,29 +36,19 @@ class Plan:
     def load_small_data(self) -> None:
         if RunFolder(self.config.run.dir).status().get("state") == "finished" and not self.config.run.accept_changes:
             return
-        data = self.config.data
-        self.splits.cache(data, max(self.config.views.sizes(data.size)), comm.rank() == 0 and sys.stderr.isatty())
-        for source in (self.splits.train, self.splits.val):
-            unreadable = source.unreadable if isinstance(source, CachedSource) else {}
-            if source is not None and (error := too_many_unreadable(source, unreadable, data.max_bad_fraction)):
-                raise error
-
-
-def build_method(config: Config) -> Method:
-    return METHODS[config.loss.name](config.loss, build_backbone(config.model, config.data.size))
+        load_small_data(self.config, self.splits)
 
 
 def make_plan(config: Config, world_size: int) -> Plan:
     _check_division(config, world_size)
-    with torch.device("meta"):
-        method = build_method(config)
-    _check_views(config, method)
     folder = RunFolder(config.run.dir)
     folder.require_usable()
     previous = newest_manifest(folder.checkpoints)
     if previous is None:
         _require_no_lost_run(folder)
-    splits, data, same = _open_data(config, folder, previous)
+    backbone = outline_backbone(config, resumed=previous is not None)
+    check_method(config, backbone)
+    splits, data, same = open_data(config, folder, previous)
     if len(splits.train) < config.train.batch_size:
         fitting = len(splits.train) // world_size * world_size
         cure = f"Try train.batch_size={fitting}." if fitting >= 2 else "Add images."
@@ -73,11 +56,13 @@ def make_plan(config: Config, world_size: int) -> Plan:
             f"There are {len(splits.train)} training images, "
             f"fewer than train.batch_size={config.train.batch_size}.\n{cure}"
         )
+    adaptations = fit_to_data(config, splits.train)
+    method = outline_method(config, backbone)
     identity = {
         "data": data,
         "batch_norm": _normalization(config, world_size) if batch_norms(method) else None,
     }
-    warnings = splits.warnings + _idle_keys(config.distributed)
+    warnings = splits.warnings + adaptations + _idle_keys(config.distributed)
     if previous is not None:
         warnings += _check_changes(config, previous, identity, same)
     return Plan(config, splits, identity, warnings)
@@ -104,16 +89,6 @@ def _check_division(config: Config, world_size: int) -> None:
         )
 
 
-def _check_views(config: Config, method: Method) -> None:
-    if config.views.count < method.min_views:
-        raise UserError(
-            f"loss={config.loss.name} needs {method.min_views} views, "
-            f"and views.global_count={config.views.global_count}."
-        )
-    if (side := min(config.views.sizes(config.data.size))) < method.backbone.smallest_side:
-        raise UserError(f"views.local_size={side} is below model.patch_size={method.backbone.smallest_side}.")
-
-
 def _require_no_lost_run(folder: RunFolder) -> None:
     status = folder.status()
     if status.get("state") in ("stopped", "finished") and status["step"] and not checkpoint_folders(folder.checkpoints):
@@ -121,29 +96,6 @@ def _require_no_lost_run(folder: RunFolder) -> None:
             f"The run in {str(folder.path)!r} got to step {status['step']}, but its checkpoints are gone.\n"
             "Put them back, or choose another run.dir to start afresh."
         )
-
-
-def _open_data(config: Config, folder: RunFolder, previous: Manifest | None) -> tuple[Splits, dict[str, Any], bool]:
-    """The images, their description for the manifest, and whether they are the previous checkpoint's."""
-    before = previous["data"] if previous else {}
-    stored = folder.stored_index(before["index"]) if before.get("index") and not config.run.accept_changes else None
-    splits = open_splits(config.data, stored)
-    index = splits.listing and index_name(splits.listing)
-    if previous and before["index"] == index and same_data(previous["data"], fingerprint(splits.train)):
-        if stored and config.data.path != previous["config"]["data"]["path"]:
-            count = len(open_splits(config.data).train)
-            if count != len(splits.train):
-                splits.warnings.append(
-                    f"The new data.path holds {count} images. The run keeps to its own {len(splits.train)}; "
-                    "run.accept_changes=true would use the folder as it is now."
-                )
-        return splits, before, True
-    if stored:
-        splits = open_splits(config.data)
-    for key, source in (("data.path", splits.train), ("data.val_path", splits.val)):
-        if source is not None and not sample_shapes(source):
-            raise UserError(f"{key}: none of the sampled images is readable, such as {source.name(0)!r}.")
-    return splits, {**fingerprint(splits.train), "index": splits.listing and index_name(splits.listing)}, False
 
 
 def _normalization(config: Config, world_size: int) -> dict[str, int]:

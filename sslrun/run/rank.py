@@ -16,7 +16,6 @@ from sslrun.config.schema import Config, to_yaml
 from sslrun.data.loader import Loader, default_workers
 from sslrun.data.sampler import StepSampler
 from sslrun.data.source import Source
-from sslrun.engines.build import build_engine
 from sslrun.errors import UserError
 from sslrun.evaluation.validation import Validator
 from sslrun.files import write_atomically
@@ -24,11 +23,11 @@ from sslrun.monitor.console import logging_to_console, logging_to_file
 from sslrun.monitor.monitor import Monitor, SilentMonitor
 from sslrun.monitor.skipped import SkippedImages
 from sslrun.precision import Precision
-from sslrun.run.plan import Plan, build_method
+from sslrun.run.method import build_learner
+from sslrun.run.plan import Plan
 from sslrun.run.versions import versions
 from sslrun.run_folder import RunFolder
 from sslrun.schedules import Progress
-from sslrun.training.gradients import Backprop
 from sslrun.training.learner import Learner
 from sslrun.training.trainer import Trainer
 
@@ -55,15 +54,6 @@ def train_rank(plan: Plan, device: torch.device, cores: int) -> None:
             raise
 
 
-def build_learner(config: Config, precision: Precision) -> Learner:
-    train = config.train
-    torch.manual_seed(config.seed)
-    method = build_method(config)
-    engine = build_engine(method, config.distributed, precision, train.activation_checkpointing, train.compile)
-    backprop = Backprop(method, engine, train.pass_size(comm.world_size()), train.activation_checkpointing, config.seed)
-    return Learner(method, engine, backprop, config.optim, train.batch_size)
-
-
 def _train(plan: Plan, folder: RunFolder, precision: Precision, cores: int, stack: contextlib.ExitStack) -> None:
     config, splits = plan.config, plan.splits
     sampler = StepSampler(len(splits.train), config.train.batch_size, config.seed, comm.rank(), comm.world_size())
@@ -77,7 +67,7 @@ def _train(plan: Plan, folder: RunFolder, precision: Precision, cores: int, stac
         return
 
     _choose_kernels(config.train.deterministic)
-    learner = build_learner(config, precision)
+    learner = build_learner(config, precision, resumed=found is not None)
     details = {"config": config.stored(), **plan.identity, "versions": versions(precision)}
     if found:
         learner.load(TensorReader(*found))

@@ -27,6 +27,8 @@ class StepResult(NamedTuple):
     lr: float
     grad_norm: Tensor | None
     """Before clipping."""
+    features: Tensor | None = None
+    """Of this rank's first views, detached, if the method gives them."""
 
 
 class Learner:
@@ -54,7 +56,7 @@ class Learner:
             self.engine.share_update()
             average_statistics(self._drifting_statistics)
             self.method.after_step(outputs, progress)
-        return StepResult(loss, lr, norm)
+        return StepResult(loss, lr, norm, outputs.get("features"))
 
     def _unscale_and_clip(self) -> Tensor:
         """Returns the norm of the whole model's gradient."""

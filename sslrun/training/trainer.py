@@ -78,7 +78,7 @@ class Trainer:
     def _train(self) -> None:
         first, total = self.progress.step, self.progress.total_steps
         steps = range(first, min(total, self.config.stop_at or total))
-        with contextlib.closing(self.loader.augmented(self.sampler, steps, replace=True)) as batches:
+        with contextlib.closing(self.loader.augmented(self.sampler, steps, replace=True, total_steps=total)) as batches:
             for step in steps:
                 with self._speed.loading(self.config.batch_size):
                     batch = next(batches)

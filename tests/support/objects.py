@@ -8,7 +8,7 @@ from sslrun.data.loader import Loader
 from sslrun.data.sampler import StepSampler
 from sslrun.data.splits import open_splits
 from sslrun.precision import Precision
-from sslrun.run.rank import build_learner
+from sslrun.run.method import build_learner
 from sslrun.schedules import Progress
 from tests.support.commands import CONFIG_DIR
 

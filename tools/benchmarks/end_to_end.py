@@ -18,7 +18,7 @@ from sslrun.data.sampler import StepSampler
 from sslrun.data.splits import open_splits
 from sslrun.hardware import keep_freed_memory
 from sslrun.precision import Precision
-from sslrun.run.rank import build_learner
+from sslrun.run.method import build_learner
 from sslrun.schedules import Progress
 from tools.benchmarks.report import alternate, in_new_process, print_machine, print_table, ratios, spread
 

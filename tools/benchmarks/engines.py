@@ -29,8 +29,7 @@ from sslrun.engines.config import DistributedConfig
 from sslrun.hardware import peak_memory_bytes
 from sslrun.launch.local import LocalRanks
 from sslrun.precision import Precision
-from sslrun.run.plan import build_method
-from sslrun.run.rank import build_learner
+from sslrun.run.method import build_learner, build_method
 from sslrun.schedules import Progress
 from tools.benchmarks.held_bytes import held_bytes
 from tools.benchmarks.report import print_machine, print_table, ratios, spread

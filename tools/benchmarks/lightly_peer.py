@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from sslrun.config.schema import Config
-from sslrun.run.plan import build_method
+from sslrun.run.method import build_method
 
 
 def transform_of(config: Config) -> SimCLRTransform:

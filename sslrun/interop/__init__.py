@@ -1,0 +1,1 @@
+"""Weights in and out: other programs' files, and a run's backbone for other programs."""

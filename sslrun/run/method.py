@@ -1,0 +1,57 @@
+"""From a config to the method, and to the learner around it."""
+
+import torch
+
+from sslrun import comm
+from sslrun.config.schema import Config
+from sslrun.data.source import Source
+from sslrun.engines.build import build_engine
+from sslrun.errors import UserError
+from sslrun.methods.base import Method
+from sslrun.methods.table import method_class
+from sslrun.models.backbone import Backbone
+from sslrun.models.vit import VisionTransformer
+from sslrun.precision import Precision
+from sslrun.run.backbone import starting_backbone
+from sslrun.training.gradients import Backprop
+from sslrun.training.learner import Learner
+
+
+def check_method(config: Config, backbone: Backbone) -> None:
+    method, name, views = method_class(config.loss.name), config.loss.name, config.views
+    if method.needs_vit and not isinstance(backbone, VisionTransformer):
+        raise UserError(
+            f"loss={name} masks patches, so it needs one of sslrun's ViTs, and not model={config.model.name}.\n"
+            "Use model=vit_tiny, vit_small or vit_base."
+        )
+    if views.count < method.min_views:
+        raise UserError(f"loss={name} needs {method.min_views} views, and views.global_count={views.global_count}.")
+    if method.max_views and views.count > method.max_views:
+        raise UserError(
+            f"loss={name} uses {method.max_views} of the {views.count} views.\n"
+            f"Set views.global_count={method.max_views} and views.local_count=0."
+        )
+
+
+def fit_to_data(config: Config, source: Source) -> list[str]:
+    """Settle the method's keys that depend on the training images. Returns warnings."""
+    return method_class(config.loss.name).fit(config.loss, source)
+
+
+def outline_method(config: Config, backbone: Backbone) -> Method:
+    """Without storage, for the checks before any rank starts."""
+    with torch.device("meta"):
+        return method_class(config.loss.name)(config.loss, backbone)
+
+
+def build_method(config: Config, resumed: bool = False) -> Method:
+    return method_class(config.loss.name)(config.loss, starting_backbone(config, resumed))
+
+
+def build_learner(config: Config, precision: Precision, resumed: bool = False) -> Learner:
+    train = config.train
+    torch.manual_seed(config.seed)
+    method = build_method(config, resumed)
+    engine = build_engine(method, config.distributed, precision, train.activation_checkpointing, train.compile)
+    backprop = Backprop(method, engine, train.pass_size(comm.world_size()), train.activation_checkpointing, config.seed)
+    return Learner(method, engine, backprop, config.optim, train.batch_size)
