@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slurm test-install lint bench-setup
+.PHONY: demo test test-full test-slurm test-install lint bench-setup
 
 demo: $(VENV)/.installed
 	$(BIN)/sslrun train
@@ -10,6 +10,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-test
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+test-full: $(VENV)/.installed-test
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -m ""
 
 test-slurm: $(VENV)/.installed-test
 	$(BIN)/python -m tools.slurm_cluster $(BIN)/pytest tests/slurm

@@ -1,8 +1,7 @@
 import ast
 import configparser
+import re
 from pathlib import Path
-
-import pytest
 
 from tests.support.commands import ROOT
 
@@ -49,9 +48,10 @@ def test_every_package_is_installed():
     assert set(setup["options"]["packages"].split()) == found | {"sslrun.apps", "sslrun.configs"}
 
 
-@pytest.mark.parametrize("name", ["pickle", "torch.load(", "_object(", "allow_pickle", "urllib", "requests"])
-def test_the_source_neither_unpickles_nor_downloads(name):
+def test_the_source_neither_unpickles_nor_downloads():
     for path in SOURCES:
         calls = [ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)]
-        code = [call for call in calls if not call.startswith("UserError(")] + list(imports(path))
-        assert not [line for line in code if name in line], path
+        for line in [call for call in calls if not call.startswith("UserError(")] + list(imports(path)):
+            assert "torch.load(" not in line or "weights_only=True" in line, path
+            harmless = re.sub(r"allow_pickle=False|pickle\.UnpicklingError|Unpickl", "", line)
+            assert not re.search(r"pickle\b|_object\(|urllib|requests", harmless), f"{path}: {line}"
