@@ -14,6 +14,10 @@ class DataConfig:
     val_path: str | None = setting(
         "Validation images; without them nothing is validated.", None, operational=True, path=True
     )
+    fraction: float = setting(
+        "Use this share of the training images: of each class, and at least one.", 1.0, above=0, at_most=1
+    )
+    fraction_seed: int = setting("Chooses them, whatever `seed` is.", 0, at_least=0, below=2**63)
     size: int = setting("Side of the global views in pixels.", 224, at_least=8, at_most=4096)
     mean: list[float] = setting("Subtracted from RGB values in [0, 1].", [0.485, 0.456, 0.406], length=3)
     std: list[float] = setting("Divides them afterwards.", [0.229, 0.224, 0.225], length=3, above=0)

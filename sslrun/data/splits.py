@@ -10,6 +10,7 @@ from sslrun.data.config import DataConfig
 from sslrun.data.demo import DemoSource
 from sslrun.data.folder import FolderSource, list_images, require_folder
 from sslrun.data.source import NO_LABEL, Source
+from sslrun.data.subset import Subset, stratified
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "unlabeled"}
 
@@ -31,6 +32,13 @@ class Splits:
 
 
 def open_splits(config: DataConfig, listing: bytes | None = None) -> Splits:
+    splits = _whole_splits(config, listing)
+    if config.fraction < 1:
+        splits.train = Subset(splits.train, stratified(splits.train.labels, config.fraction, config.fraction_seed))
+    return splits
+
+
+def _whole_splits(config: DataConfig, listing: bytes | None) -> Splits:
     if config.name == "demo":
         return Splits(DemoSource("train"), DemoSource("val"))
     assert config.path is not None
