@@ -8,8 +8,8 @@ from typing import Any
 
 from sslrun.config.schema import PATH_KEYS, Config
 from sslrun.config.values import UnknownKey, checked, fill
-from sslrun.errors import UserError, not_an_option
-from sslrun.models.config import MODEL_CONFIGS
+from sslrun.errors import UserError
+from sslrun.models.config import PRETRAINED, ModelConfig, model_schema
 from sslrun.settings import rules_of
 
 SECTIONS: dict[str, Any] = {
@@ -55,19 +55,25 @@ def _schema(section: str, values: Any) -> type:
         from sslrun.methods.table import method_class
 
         return method_class(name).Config
-    if name not in MODEL_CONFIGS:
-        raise not_an_option(section, name, MODEL_CONFIGS)
-    return MODEL_CONFIGS[name]
+    return model_schema(name)
 
 
 def _make_paths_absolute(config: Config) -> None:
     for key in PATH_KEYS:
         section, name = key.split(".")
-        path = getattr(getattr(config, section), name)
-        if path is not None and (not path or "\0" in path):
-            raise UserError(f"{key}={path!r} is not a path. Is a shell variable unset?")
-        if path is not None:
-            setattr(getattr(config, section), name, os.path.abspath(os.path.expanduser(path)))
+        setattr(getattr(config, section), name, absolute_path(key, getattr(getattr(config, section), name)))
+    make_weights_absolute(config.model)
+
+
+def make_weights_absolute(model: ModelConfig) -> None:
+    if model.weights != PRETRAINED:
+        model.weights = absolute_path("model.weights", model.weights)
+
+
+def absolute_path(key: str, path: str | None) -> str | None:
+    if path is not None and (not path or "\0" in path):
+        raise UserError(f"{key}={path!r} is not a path. Is a shell variable unset?")
+    return None if path is None else os.path.abspath(os.path.expanduser(path))
 
 
 def _check_engine(config: Config) -> None:

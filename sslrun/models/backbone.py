@@ -1,12 +1,16 @@
 import abc
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
+from sslrun.models.config import ModelConfig
+
 
 class Backbone(nn.Module, abc.ABC):
-    """Images to one feature vector each."""
+    """Images to one feature vector each. A user's subclass is built as `Class(config, image_size)`."""
 
+    Config: ClassVar[type[ModelConfig]] = ModelConfig
     feature_dim: int
     smallest_side = 1
     """Of a view that it can take: the patch size, if it has one."""
@@ -17,7 +21,14 @@ class Backbone(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def units(self) -> list[nn.Module]:
-        """The blocks that are sharded, recomputed and compiled one by one. Every forward calls each."""
+        """The blocks that are sharded, recomputed and compiled one by one, from input to output.
+
+        Every forward calls each.
+        """
+
+    def plain(self) -> nn.Module:
+        """The module whose tensors have the names that they have in weights files."""
+        return self
 
 
 def units_of(root: nn.Module) -> list[nn.Module]:

@@ -1,11 +1,24 @@
 from dataclasses import dataclass
 
+from sslrun.errors import UserError, not_an_option
+from sslrun.plugins import is_plugin, plugin_class
 from sslrun.settings import setting
+
+PRETRAINED = "pretrained"
 
 
 @dataclass
-class ModelConfig:
+class _Named:
     name: str = setting("The backbone; `model=NAME` sets it.")
+
+
+@dataclass(kw_only=True)  # So that a subclass may add keys without a default.
+class ModelConfig(_Named):
+    weights: str | None = setting(
+        "Start from these: a file, a run folder, a checkpoint folder, or `pretrained` to download the model's own.",
+        None,
+        text=True,
+    )
 
 
 @dataclass
@@ -45,3 +58,20 @@ MODEL_CONFIGS: dict[str, type[ModelConfig]] = {
     "vit_small": ViTConfig,
     "vit_base": ViTConfig,
 }
+
+
+def backbone_plugin(name: str) -> type:
+    from sslrun.models.backbone import Backbone  # Imports torch.
+
+    return plugin_class("model.name", name, Backbone)
+
+
+def model_schema(name: str) -> type[ModelConfig]:
+    if not is_plugin(name):
+        if name not in MODEL_CONFIGS:
+            raise not_an_option("model", name, MODEL_CONFIGS)
+        return MODEL_CONFIGS[name]
+    schema = getattr(backbone_plugin(name), "Config", None)
+    if not (isinstance(schema, type) and issubclass(schema, ModelConfig) and "__dataclass_fields__" in vars(schema)):
+        raise UserError(f"model.name={name}: its Config must be a @dataclass that extends ModelConfig.")
+    return schema

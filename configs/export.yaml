@@ -1,0 +1,3 @@
+defaults:
+  - network
+  - _self_

@@ -1,0 +1,55 @@
+"""Decides where a command takes its network from: `run.dir`, or `model` with `model.weights`."""
+
+import dataclasses
+import os
+import typing
+from typing import Any
+
+from sslrun.config.parse import absolute_path, make_weights_absolute
+from sslrun.config.values import checked, fill
+from sslrun.data.config import DataConfig
+from sslrun.errors import UserError
+from sslrun.interop.config import NetworkChoice, NetworkRunConfig
+from sslrun.models.config import MODEL_CONFIGS, model_schema
+from sslrun.settings import Rules, rules_of
+
+_PREPROCESSING = ("size", "mean", "std")
+
+
+def take_network(values: dict[str, Any]) -> NetworkChoice:
+    """Removes the keys of configs/network.yaml from the composed `values`. It only reads `seed`."""
+    run = fill(NetworkRunConfig, values.pop("run", {}), "run")
+    run.dir = absolute_path("run.dir", run.dir)
+    seed = checked("seed", values.get("seed", 0), int, Rules("", at_least=0, below=2**63))
+    choice = NetworkChoice(run, seed=seed, **_take_preprocessing(values.get("data")))
+    model = values.pop("model", None) or {}
+    if not isinstance(model, dict):
+        raise UserError("model is a group. Choose one with model=NAME.")
+    name, weights = model.get("name"), model.get("weights")
+    if run.dir is not None:
+        if any(value is not None for value in model.values()):
+            raise UserError(
+                "run.dir and model both name a network, and a run has its own model.\n"
+                "Give either run.dir=DIR, or model=NAME model.weights=FILE."
+            )
+    elif name is not None:
+        choice.model = fill(model_schema(str(name)), model, "model")
+        make_weights_absolute(choice.model)
+        if run.checkpoint != "newest":
+            raise UserError(f"run.checkpoint={run.checkpoint} needs run.dir.")
+    elif weights is None:
+        raise UserError("No network is given.\nAdd run.dir=DIR, or model=NAME model.weights=FILE.")
+    elif os.path.isdir(os.path.expanduser(str(weights))):
+        run.dir = absolute_path("model.weights", str(weights))
+    else:
+        raise UserError(f"model.weights needs the model that it belongs to.\nAdd model={'|'.join(MODEL_CONFIGS)}.")
+    return choice
+
+
+def _take_preprocessing(data: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(DataConfig)
+    return {
+        field.name: checked(f"data.{field.name}", data.pop(field.name, None), hints[field.name] | None, rules_of(field))
+        for field in dataclasses.fields(DataConfig)
+        if field.name in _PREPROCESSING and isinstance(data, dict)
+    }

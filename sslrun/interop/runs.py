@@ -1,0 +1,84 @@
+"""The evaluated network in a run's checkpoint: from any engine, on a CPU and without a process group."""
+
+import dataclasses
+from pathlib import Path
+
+from sslrun.checkpoint.manifest import FILE_NAME, Damaged, Manifest, checkpoint_folders, read_manifest
+from sslrun.checkpoint.tensors import TensorReader, verify_file
+from sslrun.errors import UserError
+from sslrun.interop.preprocessing import Preprocessing
+from sslrun.interop.weights import Weights
+from sslrun.methods.table import method_class
+from sslrun.models.config import ModelConfig, model_schema
+from sslrun.run_folder import RunFolder
+
+
+def is_run(path: Path) -> bool:
+    """Or a checkpoint, or the folder of a run's checkpoints."""
+    return (path / FILE_NAME).exists() or bool(RunFolder(path).status() or _checkpoints(path, "newest"))
+
+
+def read_run(path: Path, which: str = "newest", key: str = "run.dir") -> Weights:
+    """`key` names the setting in errors. A damaged checkpoint gives way to an older one, as in training."""
+    if not is_run(path):
+        problem = "is not a run or a checkpoint of sslrun" if path.exists() else "does not exist"
+        cure = "For a weights file, use model=NAME model.weights=FILE." if path.is_file() else "Check the path."
+        raise UserError(f"{key}={str(path)!r} {problem}.\n{cure}")
+    damaged: list[str] = []
+    for folder in _checkpoints(path, which):
+        try:
+            weights = _read_checkpoint(folder, read_manifest(folder))
+        except Damaged as error:
+            damaged.append(f"{folder.name} is damaged: {error}.")
+            continue
+        weights.warnings += damaged
+        return weights
+    if damaged:
+        raise UserError("\n  ".join([f"No checkpoint in {str(path)!r} is whole:", *damaged]))
+    if which == "best":
+        raise UserError(
+            f"The run in {str(path)!r} has no best checkpoint, which validation chooses.\nUse run.checkpoint=newest."
+        )
+    raise UserError(f"The run in {str(path)!r} has no checkpoint yet.\nWait for its first, or train it.")
+
+
+def _checkpoints(path: Path, which: str) -> list[Path]:
+    if (path / FILE_NAME).exists():
+        return [path]
+    if which == "best":
+        return checkpoint_folders(path / "best")
+    return checkpoint_folders(RunFolder(path).checkpoints) or checkpoint_folders(path)
+
+
+def _read_checkpoint(folder: Path, manifest: Manifest) -> Weights:
+    config = manifest["config"]
+    evaluated = method_class(config["loss"]["name"]).evaluated
+    model = stored_model(config["model"], folder)
+    prefix = f"model/{evaluated}."
+    files = {
+        name: entry
+        for name, entry in manifest["files"].items()
+        if any(tensor.startswith(prefix) for tensor in entry["first_rows"])
+    }
+    for name, entry in files.items():
+        verify_file(folder / name, entry)
+    reader = TensorReader(folder, manifest | {"files": files})
+    tensors = {name.removeprefix(prefix): reader.read(name) for name in reader.shapes if name.startswith(prefix)}
+    return Weights(
+        tensors,
+        path=str(folder),
+        kind=f"{config['loss']['name']}'s {evaluated.replace('.', ' ')} at step {manifest['step']}",
+        model=model,
+        preprocessing=Preprocessing(*(config["data"][key] for key in ("size", "mean", "std"))),
+        step=manifest["step"],
+    )
+
+
+def stored_model(values: dict, place: Path) -> ModelConfig:
+    schema = model_schema(values["name"])
+    if unknown := sorted(values.keys() - {field.name for field in dataclasses.fields(schema)}):
+        raise UserError(
+            f"{str(place)!r} has model.{unknown[0]}, which model={values['name']} does not know.\n"
+            "Use the version of sslrun, or of the backbone's package, that wrote it."
+        )
+    return schema(**values)
