@@ -1,0 +1,63 @@
+"""Features with their classes, and what the protocols that use them share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sslrun.seeding import derive
+
+Advance = Callable[[float], object]
+"""Told the share of the work that is done. It may raise to abandon the rest."""
+
+
+def unwatched(share: float) -> None:
+    """The `Advance` of a caller that shows no progress."""
+
+
+class Labelled(NamedTuple):
+    features: Tensor
+    """[n, width]."""
+    labels: Tensor
+    """[n], from 0 up."""
+
+    def take(self, rows: Tensor | np.ndarray | slice) -> "Labelled":
+        return Labelled(self.features[rows], self.labels[rows])
+
+
+def places_in_class(labels: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """Each image's place, from 0, in a random order of its class."""
+    order = np.lexsort((derive(key, np.arange(len(labels))), labels))
+    places = np.empty(len(labels), np.int64)
+    places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return places
+
+
+def places_of(labels: Tensor, scores: Tensor) -> Tensor:
+    """How many classes come before the true one. Of equal scores the lower class wins, as in argmax.
+
+    `scores` is [..., n, classes]. A true class that has none, or scores -inf, comes after all.
+    """
+    classes = scores.shape[-1]
+    index = labels.clamp(max=classes - 1)[:, None].expand(*scores.shape[:-1], 1)
+    own = scores.gather(-1, index)
+    before = (scores > own) | ((scores == own) & (torch.arange(classes, device=scores.device) < index))
+    possible = (labels < classes) & (own[..., 0] > -torch.inf)
+    return torch.where(possible, before.sum(dim=-1), torch.iinfo(torch.int64).max)
+
+
+def percent(hits: Tensor) -> float:
+    return 100 * int(hits.sum()) / len(hits)
+
+
+def accuracies(places: Tensor, labels: Tensor, classes: int) -> dict[str, float | None]:
+    """In percent. With five classes or fewer every answer is among the top five, so `top5` is None."""
+    counts = labels.bincount()
+    right = labels[places == 0].bincount(minlength=len(counts))
+    return {
+        "top1": percent(places == 0),
+        "top5": percent(places < 5) if classes > 5 else None,
+        "mean_class_top1": 100 * float((right.double() / counts)[counts > 0].mean()),
+    }

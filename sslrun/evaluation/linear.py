@@ -1,0 +1,159 @@
+"""The linear probe: softmax regression on frozen features, at many learning rates in one pass.
+
+Each rate trains two heads. One never sees the held-out part of the training set, on which the rate is chosen; its twin
+learns from all of it and is scored. So the test set decides nothing, and no label is wasted.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sslrun.data.sampler import Samples, samples_at
+from sslrun.errors import UserError
+from sslrun.evaluation.labelled import Advance, Labelled, accuracies, percent, places_in_class, places_of, unwatched
+from sslrun.evaluation.protocols import LinearConfig
+from sslrun.seeding import Stream, derive, shuffled
+
+_MOMENTUM = 0.9
+_FEWEST_STEPS = 300
+_ROWS = 4096
+"""Worked on at a time, outside training."""
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """The rows of each step. An epoch has every row once, in batches of nearly equal size."""
+
+    rows: int
+    config: LinearConfig
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.config.batch_size)
+
+    def __len__(self) -> int:
+        epochs = self.config.epochs or max(30, math.ceil(_FEWEST_STEPS / self.steps_per_epoch))
+        return epochs * self.steps_per_epoch
+
+    def __getitem__(self, step: int) -> Samples:
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        positions = np.arange(batch, self.rows, self.steps_per_epoch)
+        rows = shuffled(positions, self.rows, derive(self.seed, Stream.ORDER, epoch))
+        return samples_at(rows, self.seed, epoch)
+
+
+class _Conditioner:
+    """Standardises, then shrinks the few directions that hold most of the variance and would limit the learning rate.
+
+    The map is affine and invertible, so the probe remains a linear classifier of the features.
+    """
+
+    def __init__(self, features: Tensor) -> None:
+        parts = features.split(_ROWS)
+        mean = torch.stack([part.double().sum(dim=0) for part in parts]).sum(dim=0) / len(features)
+        covariance = mean.new_zeros(len(mean), len(mean))
+        for part in parts:
+            centered = part - mean
+            covariance.addmm_(centered.T, centered, alpha=1 / len(features))
+        variances = covariance.diagonal()
+        # A feature that hardly varies here may do so in the test set.
+        scale = (variances + 1e-4 * variances.mean() + 1e-30).rsqrt()
+        spectrum, directions = torch.linalg.eigh(scale[:, None] * covariance * scale)
+        self._mean = mean.to(features.dtype)
+        self._matrix = (scale[:, None] * directions * (1 + spectrum).rsqrt()).to(features.dtype)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """With a last column of ones, for the bias."""
+        return F.pad((features - self._mean) @ self._matrix, (0, 1), value=1)
+
+
+class LinearProbe:
+    def __init__(self, train: Labelled, config: LinearConfig, seed: int) -> None:
+        self._train, self._config, self._condition = train, config, _Conditioner(train.features)
+        self._classes = train.labels.unique()
+        self._targets = torch.searchsorted(self._classes, train.labels)
+        self._held_out = _held_out(train.labels, config, seed)
+        self._rates = train.features.new_tensor(config.lrs)
+        # [twin, rate, class, width]: the first twin is kept from the held-out rows.
+        self._weights = train.features.new_zeros(2, len(config.lrs), len(self._classes), train.features.shape[1] + 1)
+        self._velocity = torch.zeros_like(self._weights)
+
+    def step(self, rows: np.ndarray, features: Tensor, share_done: float) -> None:
+        """SGD with momentum and a cosine decay. `features` are those of these training rows, or of views of them."""
+        index, inputs = torch.from_numpy(rows).to(features.device), self._condition(features)
+        # With the samples last, softmax is vectorised however few the classes.
+        errors = (self._weights @ inputs.T).softmax(dim=2)
+        errors -= F.one_hot(self._targets[index], len(self._classes)).T.to(errors.dtype)
+        errors[0] *= ~self._held_out[index]
+        # Denormal numbers would slow a CPU down many times.
+        errors = F.hardshrink(errors, 1e-12)
+        self._velocity.flatten(0, 2).addmm_(errors.flatten(0, 2), inputs, beta=_MOMENTUM, alpha=1 / len(rows))
+        if self._config.weight_decay:
+            self._velocity[..., :-1].add_(self._weights[..., :-1], alpha=self._config.weight_decay)
+        decay = (1 + math.cos(math.pi * share_done)) / 2
+        self._weights.addcmul_(self._velocity, self._rates[:, None, None], value=-decay)
+
+    def scores(self, test: Labelled) -> dict[str, Any]:
+        held_out, tried, best = self._train.take(self._held_out), [], 0
+        if len(held_out.labels):
+            measured = [self._measure(weights, held_out) for weights in self._weights[0]]
+            tried = [
+                {"lr": rate, "held_out_top1": percent(places == 0)}
+                for rate, (places, _) in zip(self._config.lrs, measured, strict=True)
+            ]
+            best = min(range(len(tried)), key=lambda rate: (-tried[rate]["held_out_top1"], measured[rate][1]))
+        if not self._weights[1, best].isfinite().all():
+            raise UserError("The probe diverged.\nLower eval.lrs or eval.weight_decay.")
+        places, _ = self._measure(self._weights[1, best], test)
+        return {
+            **accuracies(places, test.labels, len(self._classes)),
+            "lr": self._config.lrs[best],
+            "held_out_images": len(held_out.labels),
+            "rates": tried,
+        }
+
+    def _measure(self, weights: Tensor, images: Labelled) -> tuple[Tensor, float]:
+        """The place of each true class, and the summed loss."""
+        targets = torch.searchsorted(self._classes, images.labels)
+        targets[~torch.isin(images.labels, self._classes)] = len(self._classes)
+        places, loss = [], 0.0
+        for features, wanted in zip(images.features.split(_ROWS), targets.split(_ROWS), strict=True):
+            logits = self._condition(features) @ weights.T
+            places.append(places_of(wanted, logits))
+            loss += float(F.cross_entropy(logits, wanted, ignore_index=len(self._classes), reduction="sum"))
+        return torch.cat(places), loss
+
+
+def _held_out(labels: Tensor, config: LinearConfig, seed: int) -> Tensor:
+    """The same share of each class: at least one image, and never its last."""
+    if len(config.lrs) == 1:
+        return torch.zeros_like(labels, dtype=torch.bool)
+    classes = labels.cpu().numpy()
+    counts = np.bincount(classes)
+    quotas = np.minimum(np.rint(counts * config.held_out).clip(1), counts - 1)
+    chosen = places_in_class(classes, derive(seed, Stream.EVALUATION)) < quotas[classes]
+    if not chosen.any():
+        raise UserError(
+            "Each class has one training image, so none can be held out to choose a learning rate.\n"
+            "Give one rate, as in eval.lrs=0.1, or use eval=knn."
+        )
+    return torch.from_numpy(chosen).to(labels.device)
+
+
+def linear_scores(
+    train: Labelled, test: Labelled, config: LinearConfig | None = None, seed: int = 0, advance: Advance = unwatched
+) -> dict[str, Any]:
+    """On cached features."""
+    config = config or LinearConfig()
+    probe, steps = LinearProbe(train, config, seed), Epochs(len(train.labels), config, seed)
+    for step in range(len(steps)):
+        advance(step / len(steps))
+        rows = steps[step].indices
+        probe.step(rows, train.features[rows], step / len(steps))
+    return probe.scores(test)
