@@ -12,6 +12,8 @@ from sslrun.files import write_atomically
 
 FORMAT = 1
 FILE_NAME = "manifest.json"
+BEST = "best"
+"""The folder, among the checkpoints, that holds the best one."""
 
 Manifest = dict[str, Any]
 

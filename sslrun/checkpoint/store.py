@@ -1,5 +1,6 @@
-"""The checkpoints of one run: finding the newest good one, and adding one in the background."""
+"""The checkpoints of one run: finding the newest good one, adding one in the background, and keeping the best."""
 
+import dataclasses
 import json
 import logging
 import shutil
@@ -11,12 +12,15 @@ from typing import Any
 from safetensors import SafetensorError
 
 from sslrun import comm
+from sslrun.checkpoint.best import Score
 from sslrun.checkpoint.config import CheckpointConfig
 from sslrun.checkpoint.manifest import (
+    BEST,
     Damaged,
     Manifest,
     checkpoint_folders,
     folder_name,
+    newest_manifest,
     read_manifest,
     write_manifest,
 )
@@ -38,9 +42,22 @@ class CheckpointStore:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._last_save = time.monotonic()
+        self.best: Score | None = None
 
-    def path(self, step: int) -> Path:
-        return self._folder / folder_name(step)
+    def path(self, step: int, best: bool = False) -> Path:
+        return (self._folder / BEST if best else self._folder) / folder_name(step)
+
+    def find_best(self, resumed: bool) -> None:
+        """It may be ahead of the newest checkpoint. The steps that are repeated then come to the same choice."""
+
+        def stored() -> bytes:
+            if not resumed:  # It would be of an attempt that never saved, with who knows what settings.
+                shutil.rmtree(self._folder / BEST, ignore_errors=True)
+            manifest = newest_manifest(self._folder / BEST)
+            return json.dumps(manifest and "best" in manifest and dataclasses.asdict(Score.of(manifest))).encode()
+
+        score = json.loads(comm.from_first_rank(stored))
+        self.best = Score(**score) if score else None
 
     def newest_good(self) -> tuple[Path, Manifest] | None:
         """Verifies checksums, and sets damaged checkpoints aside when an older one can take over."""
@@ -64,8 +81,9 @@ class CheckpointStore:
         return None
 
     def _tidy_and_list(self) -> bytes:
-        for leftover in (*self._folder.glob(".partial-step-*"), *self._folder.glob(".removed-step-*")):
-            shutil.rmtree(leftover, ignore_errors=True)
+        for pattern in (".partial-step-*", ".removed-step-*", f"{BEST}/.removed-step-*"):
+            for leftover in list(self._folder.glob(pattern)):
+                shutil.rmtree(leftover, ignore_errors=True)
         return " ".join(folder.name for folder in checkpoint_folders(self._folder)).encode()
 
     def _verify(self, folder: Path) -> tuple[Manifest, str]:
@@ -84,11 +102,14 @@ class CheckpointStore:
         by_time = minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
         return by_time or (steps is not None and step % steps == 0)
 
-    def save(self, step: int, pieces: dict[str, Piece], details: dict[str, Any]) -> None:
-        """Returns once the tensors are copied. `details` join the manifest."""
+    def save(self, step: int, pieces: dict[str, Piece], details: dict[str, Any], best: Score | None = None) -> None:
+        """Returns once the tensors are copied. `details` join the manifest. With a score, it becomes the best."""
         self.wait()
+        if best:
+            self.best, details = best, {**details, "best": {"metric": best.metric, "value": best.value}}
+        else:
+            self._last_save = time.monotonic()
         self._writing = self._writer.submit(self._write, step, snapshot(pieces), details)
-        self._last_save = time.monotonic()
 
     def poll(self) -> None:
         """Raise the error of a save that has failed meanwhile."""
@@ -137,12 +158,22 @@ class CheckpointStore:
         files, shapes = ({k: v for report in reports for k, v in report[key].items()} for key in ("files", "shapes"))
         write_manifest(partial, {"step": step, **details, "shapes": shapes, "files": files})
         flush_to_disk(partial)
-        partial.rename(self.path(step))
-        flush_to_disk(self._folder)
-        # A link is the user's way of keeping a checkpoint elsewhere.
-        for old in (path for path in checkpoint_folders(self._folder)[self._config.keep :] if not path.is_symlink()):
-            try:
-                # Renamed first, so that a crash leaves no half of it under a checkpoint's name.
-                shutil.rmtree(old.rename(old.with_name(f".removed-{old.name}")))
-            except OSError as error:  # As on NFS while somebody reads it. The next start tries again.
-                log.warning(f"Could not remove the old checkpoint {old.name}: {error}")
+        best = "best" in details
+        target = self.path(step, best)
+        if best:
+            target.parent.mkdir(exist_ok=True)
+            _remove([target] if target.exists() else [])  # A step that was repeated, with another result.
+        partial.rename(target)
+        flush_to_disk(target.parent)
+        kept = checkpoint_folders(target.parent)
+        _remove([path for path in kept if path != target] if best else kept[self._config.keep :])
+
+
+def _remove(checkpoints: list[Path]) -> None:
+    # A link is the user's way of keeping a checkpoint elsewhere.
+    for old in (path for path in checkpoints if not path.is_symlink()):
+        try:
+            # Renamed first, so that a crash leaves no half of it under a checkpoint's name.
+            shutil.rmtree(old.rename(old.with_name(f".removed-{old.name}")))
+        except OSError as error:  # As on NFS while somebody reads it. The next start tries again.
+            log.warning(f"Could not remove the old checkpoint {old.name}: {error}")

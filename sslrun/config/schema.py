@@ -15,6 +15,7 @@ from sslrun.engines.config import DistributedConfig
 from sslrun.evaluation.config import EvalConfig
 from sslrun.methods.config import MethodConfig
 from sslrun.models.config import ModelConfig
+from sslrun.monitor.config import MonitorConfig
 from sslrun.optim.config import OptimConfig
 from sslrun.run_folder import RunConfig
 from sslrun.settings import Rules, rules_of, setting
@@ -31,6 +32,7 @@ class Config:
     optim: OptimConfig
     train: TrainConfig
     eval: EvalConfig
+    monitor: MonitorConfig
     checkpoint: CheckpointConfig
     distributed: DistributedConfig
     seed: int = setting("The seed of everything random.", 0, at_least=0, below=2**63)

@@ -7,8 +7,8 @@ from sslrun.settings import setting
 @dataclass
 class EvalConfig:
     every_steps: int | None = setting(
-        "Validate at multiples of this step, besides the first and the last; null is each fifth of the run, "
-        "in whole epochs; 0 is never.",
+        "Validate and measure health at multiples of this step, besides the first and the last; null is each fifth "
+        "of the run, in whole epochs; 0 is never.",
         None,
         at_least=0,
         operational=True,

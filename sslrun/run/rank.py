@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import shlex
 import time
 
 import torch
@@ -12,12 +11,11 @@ from sslrun import comm
 from sslrun.checkpoint.manifest import Manifest
 from sslrun.checkpoint.store import CheckpointStore
 from sslrun.checkpoint.tensors import TensorReader
-from sslrun.config.schema import Config, to_yaml
+from sslrun.config.schema import Config, settings_of, to_yaml
 from sslrun.data.loader import Loader, default_workers
 from sslrun.data.sampler import StepSampler
 from sslrun.data.source import Source
 from sslrun.errors import UserError
-from sslrun.evaluation.validation import Validator
 from sslrun.files import write_atomically
 from sslrun.monitor.console import logging_to_console, logging_to_file
 from sslrun.monitor.monitor import Monitor, SilentMonitor
@@ -25,7 +23,9 @@ from sslrun.monitor.skipped import SkippedImages
 from sslrun.precision import Precision
 from sslrun.run.method import build_learner
 from sslrun.run.plan import Plan
+from sslrun.run.verdict import verdict
 from sslrun.run.versions import versions
+from sslrun.run.watch import best_metric, build_watch
 from sslrun.run_folder import RunFolder
 from sslrun.schedules import Progress
 from sslrun.training.learner import Learner
@@ -70,27 +70,43 @@ def _train(plan: Plan, folder: RunFolder, precision: Precision, cores: int, stac
     learner = build_learner(config, precision, resumed=found is not None)
     details = {"config": config.stored(), **plan.identity, "versions": versions(precision)}
     if found:
-        learner.load(TensorReader(*found))
+        learner.load(reader := TensorReader(*found))
     _introduce(plan, learner, start, found[1] if found else None, details)
 
-    loaders, validator = [_loader(config, splits.train, precision, cores)], None
-    if splits.val is not None and config.eval.every_steps != 0:
-        loaders.append(_loader(config, splits.val, precision, cores))
-        pass_size = config.train.pass_size(comm.world_size())
-        validator = Validator(
-            config.eval, learner.method, learner.engine, loaders[0], loaders[1], pass_size, config.seed
-        )
+    sources = [splits.train] if splits.val is None or config.eval.every_steps == 0 else [splits.train, splits.val]
+    loaders = [_loader(config, source, precision, cores) for source in sources]
+    watch = build_watch(config, learner, *loaders)
+    if found:
+        watch.load(reader, found[1])
+        del reader  # It holds the files open.
+    metric = best_metric(config, watch)
+    checkpoints.find_best(resumed=found is not None)
     monitor = _open_folder(plan, folder, start, resumed=found is not None) if comm.rank() == 0 else SilentMonitor()
+    watch.monitor = monitor
     stack.callback(monitor.close)
     skipped = SkippedImages(folder.skipped, loaders, config.data.max_bad_fraction)
     trainer = Trainer(
-        config.train, learner, loaders[0], sampler, validator, checkpoints, monitor, skipped, details, start
+        config.train,
+        learner,
+        loaders[0],
+        sampler,
+        watch,
+        checkpoints,
+        metric,
+        folder.path / "profile",
+        monitor,
+        skipped,
+        details,
+        start,
     )
     reason = trainer.run()
     if comm.rank() == 0:
+        if reason is None:
+            monitor.finished(trainer.progress.step)
         monitor.close()
         folder.set_status("stopped" if reason else "finished", trainer.progress.step, reason)
-        _conclude(trainer, folder, reason)
+        for line in verdict(trainer, folder, reason):
+            log.info(line)
     comm.largest(0)  # A launcher may end all ranks once one has left.
 
 
@@ -129,7 +145,11 @@ def _open_folder(plan: Plan, folder: RunFolder, start: Progress, resumed: bool) 
     write_atomically(folder.config, text)
     if plan.splits.listing:
         folder.store_index(plan.splits.listing)
-    return Monitor(folder, start, resumed, plan.config.train.batch_size, text)
+    monitor = Monitor(plan.config.monitor, folder, start, resumed, plan.config.train.batch_size)
+    settings = settings_of(plan.config)
+    hyperparameters = {key: value for key, value, rules in settings if not rules.operational or key == "data.path"}
+    monitor.show_config(text, hyperparameters, start.step)
+    return monitor
 
 
 def _introduce(plan: Plan, learner: Learner, start: Progress, previous: Manifest | None, details: Manifest) -> None:
@@ -144,6 +164,8 @@ def _introduce(plan: Plan, learner: Learner, start: Progress, previous: Manifest
         f"{config.optim.name} at {config.optim.lr:.3g}; "
         f"{config.distributed.name} on {comm.world_size()} x {precision.device.type} in {precision.name}"
     )
+    if (evaluated := learner.method.evaluated) != "backbone":
+        log.info(f"Validation, evaluation and export use the network `{evaluated}`, not the student.")
     for warning in plan.warnings:
         log.warning(warning)
     group = plan.identity["batch_norm"]
@@ -160,22 +182,3 @@ def _introduce(plan: Plan, learner: Learner, start: Progress, previous: Manifest
                 log.warning(
                     f"{name} was {before} and is now {now}, so the last digits may differ from an unbroken run."
                 )
-
-
-def _conclude(trainer: Trainer, folder: RunFolder, reason: str | None) -> None:
-    step = trainer.progress.step
-    if reason:
-        command = "Run it again without train.stop_at" if reason == "train.stop_at" else "Run the same command"
-        log.info(
-            f"Stopped at step {step} by {reason}. {command}, with run.dir={shlex.quote(str(folder.path))}, to continue."
-        )
-    else:
-        log.info(f"Finished at step {step}.")
-    knn = trainer.monitor.series("val/knn_top1")
-    if 0 in knn and len(knn) > 1:
-        log.info(f"kNN top-1: {knn[0]:.2f}% untrained, {knn[max(knn)]:.2f}% at step {max(knn)}.")
-    if trainer.skipped.listed:
-        log.info(f"Unreadable images: {len(trainer.skipped.listed)}, listed in {folder.skipped}")
-    if trainer.saved_step:
-        log.info(f"Checkpoint: {trainer.checkpoints.path(trainer.saved_step)}")
-    log.info(f"Curves: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")

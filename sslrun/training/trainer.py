@@ -2,31 +2,31 @@
 
 import contextlib
 import dataclasses
-import logging
 import math
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from sslrun import comm
+from sslrun.checkpoint.best import Score
 from sslrun.checkpoint.store import CheckpointStore
 from sslrun.data.batch import Batch
 from sslrun.data.loader import Loader
 from sslrun.data.sampler import StepSampler
 from sslrun.errors import RunError, UserError
-from sslrun.evaluation.validation import Validator
 from sslrun.hardware import peak_memory_bytes
 from sslrun.monitor.monitor import SilentMonitor
 from sslrun.monitor.skipped import SkippedImages
 from sslrun.monitor.speed import Speedometer
+from sslrun.monitor.trace import Tracer
 from sslrun.processes import control
 from sslrun.schedules import Progress
 from sslrun.training.config import TrainConfig
 from sslrun.training.learner import Learner, StepResult
-
-log = logging.getLogger(__name__)
+from sslrun.training.watch import Watch
 
 _EXAMPLE_IMAGES = 8
 
@@ -41,8 +41,10 @@ class Trainer:
     learner: Learner
     loader: Loader
     sampler: StepSampler
-    validator: Validator | None
+    watch: Watch
     checkpoints: CheckpointStore
+    best_metric: str | None
+    traces: Path
     monitor: SilentMonitor
     skipped: SkippedImages
     details: dict[str, Any]
@@ -59,10 +61,11 @@ class Trainer:
         """Train to the end of the schedule, or return the reason for stopping earlier."""
         reason = None
         try:
-            # A run that stopped during a validation makes up for it.
-            (validated,) = comm.largest(self.progress.step in self.monitor.series("val/loss"))
-            if not validated:
-                self._validate_if_due()
+            # A run that stopped during a review, or before it had saved the best, makes up for it.
+            if figures := self.watch.reviewed(self.progress.step):
+                self._keep_if_best(figures)
+            else:
+                self._review_if_due()
             self._train()
         except _Stop as stop:
             reason = str(stop)
@@ -78,22 +81,31 @@ class Trainer:
     def _train(self) -> None:
         first, total = self.progress.step, self.progress.total_steps
         steps = range(first, min(total, self.config.stop_at or total))
-        with contextlib.closing(self.loader.augmented(self.sampler, steps, replace=True, total_steps=total)) as batches:
+        tracer = Tracer(self.traces, getattr(self.config, "profile", 0), steps, self.learner.engine.precision.device)
+        batches = self.loader.augmented(self.sampler, steps, replace=True, total_steps=total)
+        with contextlib.closing(batches), contextlib.closing(tracer):
             for step in steps:
-                with self._speed.loading(self.config.batch_size):
-                    batch = next(batches)
-                if step == first:
-                    self._before_first_step(batch)
                 logs = step + 1 in (1, total) or (step + 1) % self.config.log_every == 0
-                self._result = self.learner.step(batch, self.progress, measure_norm=logs)
-                del batch  # Frees its memory for the next.
+                with tracer.step(step):
+                    with self._speed.loading(self.config.batch_size):
+                        batch = next(batches)
+                    if step == first:
+                        self._before_first_step(batch)
+                    self._result = self.learner.step(batch, self.progress, measure_norm=logs)
+                    collapsed = self.watch.follow(self._result.features, batch.labels, self.progress)
+                    del batch  # Frees its memory for the next.
                 self.progress = dataclasses.replace(self.progress, step=step + 1)
                 self.monitor.step_done()
+                if tracer.complete:
+                    with self._speed.paused():
+                        self.monitor.record(step + 1, tracer.close())
                 if logs:
                     self._log(self._result)
                 if self._agree(self.checkpoints.due(step + 1), may_stop=step + 1 < total):
                     self._save()
-                self._validate_if_due()
+                self._review_if_due()
+                if collapsed and step + 1 < total:
+                    raise _Stop("monitor.alarm")
         if self.progress.step < total:
             raise _Stop("train.stop_at")
 
@@ -122,6 +134,7 @@ class Trainer:
             "train/loss": self._finite_loss(result),
             "train/lr": result.lr,
             "train/grad_norm": float(result.grad_norm),
+            **self.watch.training_figures(),
             **self._speed.read(),
             "memory/peak_mib": peak_memory / 2**20,
         }
@@ -129,25 +142,34 @@ class Trainer:
             values["train/loss_scale"] = float(self.learner.loss_scale.scale)
         self.monitor.training(self.progress, values)
 
-    def _validate_if_due(self) -> None:
-        step, total, steps_per_epoch = dataclasses.astuple(self.progress)
-        if self.validator is None or (step < total and step % self.validator.config.interval(total, steps_per_epoch)):
+    def _review_if_due(self) -> None:
+        if not self.watch.review_due(self.progress):
             return
         with self._speed.paused():
-            values = self.validator(self.progress, between_batches=self._agree)
-            self.monitor.validation(step, values)
-        self._agree(may_stop=step < total)
+            figures = self.watch.review(self.progress, between_batches=self._agree)
+        self._keep_if_best(figures)
+        self._agree(may_stop=self.progress.step < self.progress.total_steps)
+
+    def _keep_if_best(self, figures: dict[str, float]) -> None:
+        if self.progress.step and self.best_metric in figures:
+            score = Score(self.best_metric, figures[self.best_metric], self.progress.step)
+            if score.beats(self.checkpoints.best):
+                self._write(score)
 
     def _save(self) -> None:
-        if self._result is None or self.saved_step == self.progress.step:
-            return
+        if self.saved_step != self.progress.step:
+            self._write()
+            self.saved_step = self.progress.step
+
+    def _write(self, best: Score | None = None) -> None:
         with self._speed.paused(), torch.no_grad():
-            self._finite_loss(self._result)
+            if self._result is not None:
+                self._finite_loss(self._result)
             if any(comm.largest(not self.learner.is_finite())):
                 raise self._diverged("A weight or a statistic")
             self.monitor.flush()
-            self.checkpoints.save(self.progress.step, self.learner.state(), self.details)
-        self.saved_step = self.progress.step
+            pieces, details = self.watch.state()
+            self.checkpoints.save(self.progress.step, self.learner.state() | pieces, self.details | details, best)
         control.beat()
 
     def _finite_loss(self, result: StepResult) -> float:

@@ -174,4 +174,7 @@ def test_a_run_of_format_1_opens_and_continues():
     expected = json.loads((FIXTURE / "unbroken.json").read_text())
     output = train("--config-path", Path("run").absolute(), "--config-name", "config", "run.dir=run")
     assert "Continuing from step 2" in output
-    assert {name: float(t.sum()) for name, t in saved_state("run").items()} == pytest.approx(expected, abs=1e-7)
+    state = saved_state("run")
+    assert state["probe/steps"] == 2  # It had none, so it began here.
+    sums = {name: float(tensor.sum()) for name, tensor in state.items() if not name.startswith("probe/")}
+    assert sums == pytest.approx(expected, abs=1e-7)

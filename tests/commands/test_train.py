@@ -99,7 +99,8 @@ def test_unreadable_images_are_listed_once_on_any_layout():
     assert not Path("refused").exists()
     train(*common, "data.max_bad_fraction=0.05", "run.dir=first")
     uncached = [*common, "data.cache_mb=0", "distributed.nproc=2", "run.dir=second"]
-    assert "data.max_bad_fraction=0.03" in refused(*uncached, "data.max_bad_fraction=0.03")
+    # Or the health sample would meet both before the first step.
+    assert "data.max_bad_fraction=0.03" in refused(*uncached, "data.max_bad_fraction=0.03", "eval.every_steps=0")
     assert checkpoints("second") and status_of("second")["state"] == "failed"
     train(*uncached, "data.max_bad_fraction=0.05")
     assert difference("first", "second") < 1e-9

@@ -1,0 +1,39 @@
+"""The features of a fixed sample of images, which need no labels and no validation set."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sslrun.data.batch import Batch
+from sslrun.data.loader import Loader
+from sslrun.data.source import NO_LABEL
+from sslrun.evaluation.batches import BetweenBatches, Encoder, FixedBatches, sample_of
+from sslrun.monitor.sample import Sample
+from sslrun.seeding import Stream
+
+_LARGEST_THUMBNAIL = 64
+"""So that the largest sample fits the projector's sprite of 8,192 pixels a side."""
+
+
+class Inspector:
+    def __init__(
+        self, encoder: Encoder, loader: Loader, feature_dim: int, images: int, batch_size: int, seed: int
+    ) -> None:
+        self._encoder, self._loader, self._feature_dim = encoder, loader, feature_dim
+        self._plan = FixedBatches(sample_of(len(loader.source), images, seed, Stream.MONITOR), batch_size, seed)
+        self._side = min(_LARGEST_THUMBNAIL, loader.blank(centered=True).views[0].shape[-1])
+
+    def __call__(self, between_batches: BetweenBatches) -> Sample:
+        count, source = len(self._plan.indices), self._loader.source
+        tables = [
+            self._encoder.zeros(count, self._feature_dim),
+            self._encoder.zeros(count, 3, self._side, self._side, dtype=torch.uint8),
+        ]
+        with self._encoder.engine.evaluation():
+            indices, tables = self._encoder.tables(self._loader, self._plan, between_batches, tables, self._rows)
+        classes = ["" if label == NO_LABEL else source.classes[label] for label in source.labels[indices]]
+        return Sample(tables[0].cpu(), tables[1].cpu(), [source.name(index) for index in indices.tolist()], classes)
+
+    def _rows(self, batch: Batch, features: Tensor) -> list[Tensor]:
+        pixels = F.adaptive_avg_pool2d(self._loader.augmenter.restore(batch.views[0]), self._side)
+        return [features, pixels.mul_(255).round_().to(torch.uint8)]

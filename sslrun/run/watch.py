@@ -1,0 +1,54 @@
+"""From a config to the `Watch` of a run, and the figure by which it chooses the best checkpoint."""
+
+import logging
+
+from sslrun import comm
+from sslrun.config.schema import Config
+from sslrun.data.loader import Loader
+from sslrun.errors import UserError
+from sslrun.evaluation.alarm import CollapseAlarm
+from sslrun.evaluation.batches import Encoder
+from sslrun.evaluation.inspection import Inspector
+from sslrun.evaluation.online_probe import MOST_WEIGHTS, OnlineProbe
+from sslrun.evaluation.validation import Validator
+from sslrun.monitor.monitor import SilentMonitor
+from sslrun.training.learner import Learner
+from sslrun.training.watch import Watch
+
+log = logging.getLogger(__name__)
+
+
+def build_watch(config: Config, learner: Learner, train: Loader, val: Loader | None = None) -> Watch:
+    """It reports to nobody until it is given a monitor."""
+    method, engine, pass_size = learner.method, learner.engine, config.train.pass_size(comm.world_size())
+    feature_dim, classes = method.backbone.feature_dim, len(train.source.classes)
+    validator = inspector = probe = None
+    if val is not None:
+        validator = Validator(config.eval, method, engine, train, val, pass_size, config.seed)
+    if config.monitor.inspects and config.eval.every_steps != 0:
+        encoder, images = Encoder(engine, pass_size), config.monitor.images
+        inspector = Inspector(encoder, val or train, feature_dim, images, config.eval.batch_size, config.seed)
+    if config.monitor.probe and classes * feature_dim > MOST_WEIGHTS:
+        log.warning(f"There is no online probe: for {classes:,} classes it would slow the training.")
+    elif config.monitor.probe and classes > 1:
+        probe = OnlineProbe(feature_dim, classes, engine.precision)
+    alarm = None if config.monitor.alarm == "none" else CollapseAlarm()
+    return Watch(config.monitor, config.eval, SilentMonitor(), validator, inspector, probe, alarm)
+
+
+def best_metric(config: Config, watch: Watch) -> str | None:
+    labelled = watch.validator is not None and watch.validator.has_labels
+    needs = {
+        "val/knn_top1": (labelled, "labelled images in data.path and data.val_path"),
+        "val/probe_top1": (labelled and watch.probe is not None, "monitor.probe=true and labelled validation images"),
+        "val/loss": (watch.validator is not None, "data.val_path"),
+        "health/rankme": (watch.inspector is not None and config.monitor.health, "monitor.health=true"),
+    }
+    choice = config.checkpoint.best
+    if choice in ("auto", "none"):
+        return next((key for key in ("val/knn_top1", "health/rankme") if choice == "auto" and needs[key][0]), None)
+    measured, need = needs[choice]
+    if not measured:
+        need = "eval.every_steps above 0" if config.eval.every_steps == 0 else need
+        raise UserError(f"checkpoint.best={choice} needs {need}.\nOr use checkpoint.best=auto.")
+    return choice
