@@ -27,15 +27,15 @@ _ROWS = 4096
 
 @dataclass(frozen=True)
 class Epochs:
-    """The rows of each step. An epoch has every row once, in batches of nearly equal size."""
+    """The samples of each step. An epoch has each of `indices` once, in batches of nearly equal size."""
 
-    rows: int
+    indices: np.ndarray
     config: LinearConfig
     seed: int
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.rows / self.config.batch_size)
+        return math.ceil(len(self.indices) / self.config.probe_batch_size)
 
     def __len__(self) -> int:
         epochs = self.config.epochs or max(30, math.ceil(_FEWEST_STEPS / self.steps_per_epoch))
@@ -43,9 +43,9 @@ class Epochs:
 
     def __getitem__(self, step: int) -> Samples:
         epoch, batch = divmod(step, self.steps_per_epoch)
-        positions = np.arange(batch, self.rows, self.steps_per_epoch)
-        rows = shuffled(positions, self.rows, derive(self.seed, Stream.ORDER, epoch))
-        return samples_at(rows, self.seed, epoch)
+        positions = np.arange(batch, len(self.indices), self.steps_per_epoch)
+        rows = shuffled(positions, len(self.indices), derive(self.seed, Stream.ORDER, epoch))
+        return samples_at(self.indices[rows], self.seed, epoch)
 
 
 class _Conditioner:
@@ -151,7 +151,7 @@ def linear_scores(
 ) -> dict[str, Any]:
     """On cached features."""
     config = config or LinearConfig()
-    probe, steps = LinearProbe(train, config, seed), Epochs(len(train.labels), config, seed)
+    probe, steps = LinearProbe(train, config, seed), Epochs(np.arange(len(train.labels)), config, seed)
     for step in range(len(steps)):
         advance(step / len(steps))
         rows = steps[step].indices

@@ -11,7 +11,8 @@ from sslrun.errors import RunError, UserError
 
 MEMORY_ADVICE = (
     "Try a smaller batch in each pass: train.micro_batch_size keeps the global batch, and train.batch_size "
-    "lowers it. train.activation_checkpointing=true and distributed=fsdp save memory too."
+    "lowers it. train.activation_checkpointing=true and distributed=fsdp save memory too. "
+    "To evaluate or embed, lower eval.batch_size."
 )
 _MEMORY_SIGNS = ("out of memory", "can't allocate memory", "Cannot allocate memory")
 _LOST_CONTACT_SIGNS = ("gloo/transport", "connectFullMesh", "Connection closed by peer", "Connection reset by peer")

@@ -32,8 +32,8 @@ Work = Callable[[torch.device, int], None]
 class LocalRanks:
     """Even a single rank gets its own process, so that somebody is left to report its death."""
 
-    def __init__(self, work: Work, count: int, config: DistributedConfig) -> None:
-        self._work, self.count, self._config = work, count, config
+    def __init__(self, work: Work, count: int, config: DistributedConfig, saves: bool = True) -> None:
+        self._work, self.count, self._config, self._saves = work, count, config, saves
         # A forked process cannot use CUDA if any library has touched it in the parent.
         self._context: Any = multiprocessing.get_context("spawn" if gpu_count(config) else processes.START_METHOD)
         self._processes: list[multiprocessing.Process] = []
@@ -86,7 +86,8 @@ class LocalRanks:
         if alive := [process.sentinel for process in self._processes if process.exitcode is None]:
             multiprocessing.connection.wait(alive, wait_s)
         if self._interrupts > 1:
-            return Failure("Interrupted twice, so the steps since the last checkpoint are not saved.", final=True)
+            loss = ", so the steps since the last checkpoint are not saved" if self._saves else ""
+            return Failure(f"Interrupted twice{loss}.", final=True)
         if any(process.exitcode for process in self._processes):
             return self._cause()
         # While one rank lives, it notices a frozen one itself. This catches all freezing at once.
@@ -137,7 +138,8 @@ class LocalRanks:
         processes.control.signal = processes.control.signal or number
         self._interrupts += number == signal.SIGINT
         if number == signal.SIGINT and self._interrupts == 1:
-            tell("\nSaving after this step. Press Ctrl-C again to exit at once.")
+            answer = "Saving after this step" if self._saves else "Stopping"
+            tell(f"\n{answer}. Press Ctrl-C again to exit at once.")
         self._forward(number)
 
     def _forward(self, number: int) -> None:

@@ -1,4 +1,4 @@
-"""Trains a config on the ranks that are found, or else on its own."""
+"""Runs a job on the ranks that are found, or else starts its own."""
 
 import contextlib
 import functools
@@ -9,12 +9,13 @@ import torch
 
 from sslrun import comm
 from sslrun.config.schema import Config
+from sslrun.engines.config import DistributedConfig
 from sslrun.errors import UserError
 from sslrun.launch.environment import found_place
 from sslrun.launch.failure import Failure
 from sslrun.launch.group import gpu_count, require_a_gpu_each
 from sslrun.launch.joined import run_joined
-from sslrun.launch.local import LocalRanks
+from sslrun.launch.local import LocalRanks, Work
 from sslrun.run.plan import make_plan
 from sslrun.run.rank import train_rank
 from sslrun.run_folder import DEFAULT_FOLDER_PATTERN, RunFolder
@@ -26,24 +27,35 @@ def train(config: Config) -> None:
         work = functools.partial(_plan_and_train, config)
         run_joined(place, config.distributed, work, lambda message: RunFolder(config.run.dir).log_error(message))
         return
-    if (config.distributed.nnodes or 1) > 1:
+    count = _prepare_local_ranks(config.distributed)
+    plan = make_plan(config, count)
+    plan.load_small_data()
+    if failure := _supervise(functools.partial(train_rank, plan), count, config.distributed, saves=True):
+        _record(failure, RunFolder(config.run.dir))
+        raise failure.as_error()
+
+
+def run_on_ranks(work: Work, config: DistributedConfig, saves: bool = False) -> None:
+    """For a job that prepares itself. One that `saves` answers a stop signal with a checkpoint."""
+    if (place := found_place()) is not None:
+        run_joined(place, config, work, record=lambda message: None)
+    elif failure := _supervise(work, _prepare_local_ranks(config), config, saves):
+        raise failure.as_error()
+
+
+def _prepare_local_ranks(config: DistributedConfig) -> int:
+    """Returns how many to start."""
+    if (config.nnodes or 1) > 1:
         raise UserError(
-            f"distributed.nnodes={config.distributed.nnodes} needs a launcher on each node.\n"
-            "Use `sslrun submit`, srun or torchrun."
+            f"distributed.nnodes={config.nnodes} needs a launcher on each node.\n"
+            "Use srun or torchrun, or to train `sslrun submit`."
         )
-    gpus = gpu_count(config.distributed)
-    count = config.distributed.nproc or gpus or 1
+    gpus = gpu_count(config)
+    count = config.nproc or gpus or 1
     require_a_gpu_each(count, gpus)
     # OpenMP's threads do not survive a fork, so the launcher must start none.
     torch.set_num_threads(1)
-    plan = make_plan(config, count)
-    plan.load_small_data()
-    ranks = LocalRanks(functools.partial(train_rank, plan), count, config.distributed)
-    with ranks.forwarding_signals():
-        failure = _supervise(ranks, config.distributed.max_restarts)
-    if failure is not None:
-        _record(failure, RunFolder(config.run.dir))
-        raise failure.as_error()
+    return count
 
 
 def _require_a_lasting_folder(config: Config) -> None:
@@ -63,12 +75,14 @@ def _plan_and_train(config: Config, device: torch.device, cores: int) -> None:
     train_rank(plan, device, cores)
 
 
-def _supervise(ranks: LocalRanks, max_restarts: int) -> Failure | None:
-    if max_restarts:
-        from sslrun.launch.elastic import run_with_restarts
+def _supervise(work: Work, count: int, config: DistributedConfig, saves: bool) -> Failure | None:
+    ranks = LocalRanks(work, count, config, saves)
+    with ranks.forwarding_signals():
+        if config.max_restarts:
+            from sslrun.launch.elastic import run_with_restarts
 
-        return run_with_restarts(ranks, max_restarts)
-    return ranks.run()
+            return run_with_restarts(ranks, config.max_restarts)
+        return ranks.run()
 
 
 def _record(failure: Failure, folder: RunFolder) -> None:

@@ -1,0 +1,19 @@
+"""`sslrun embed`."""
+
+import functools
+
+from sslrun.config.compose import Values, run_command
+from sslrun.config.evaluation import parse_job, register_evaluation_defaults
+
+
+def main(arguments: list[str]) -> None:
+    register_evaluation_defaults()
+    run_command("embed", arguments, job)
+
+
+def job(values: Values) -> None:
+    checked = parse_job("embed", values)
+    from sslrun.launch.start import run_on_ranks  # After the checks, which should not wait for the import.
+    from sslrun.run.scoring import embed_rank
+
+    run_on_ranks(functools.partial(embed_rank, checked), checked.distributed)

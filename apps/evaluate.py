@@ -1,0 +1,19 @@
+"""`sslrun evaluate`."""
+
+import functools
+
+from sslrun.config.compose import Values, run_command
+from sslrun.config.evaluation import parse_job, register_evaluation_defaults
+
+
+def main(arguments: list[str]) -> None:
+    register_evaluation_defaults()
+    run_command("evaluate", arguments, job)
+
+
+def job(values: Values) -> None:
+    checked = parse_job("evaluate", values)
+    from sslrun.launch.start import run_on_ranks  # After the checks, which should not wait for the import.
+    from sslrun.run.scoring import evaluate_rank
+
+    run_on_ranks(functools.partial(evaluate_rank, checked), checked.distributed, saves=bool(checked.training))

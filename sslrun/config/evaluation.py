@@ -1,0 +1,165 @@
+"""Turns the composed values of `evaluate` and `embed` into a checked job."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+
+from sslrun.checkpoint.config import CheckpointConfig
+from sslrun.config.network import take_network
+from sslrun.config.parse import absolute_path
+from sslrun.config.schema import Config, defaults_of, settings_of
+from sslrun.config.values import UnknownKey, fill
+from sslrun.data.config import SMALL_IMAGE_SIDE, DataConfig, ViewsConfig
+from sslrun.engines.config import DistributedConfig
+from sslrun.errors import UserError, not_an_option
+from sslrun.evaluation.protocols import PROTOCOLS, EmbedConfig, EncodingConfig, FinetuneConfig, LinearConfig
+from sslrun.interop.config import NetworkChoice
+from sslrun.optim.config import OptimConfig
+from sslrun.settings import rules_of
+from sslrun.training.config import TrainConfig
+
+_TRAINING_SECTIONS = ("loss", "optim", "train", "checkpoint")
+_NOT_FROM_THE_RUN = ("fraction", "fraction_seed", "workers", "cache_mb", "download")
+"""These keys of `data` served that training, on its machine."""
+
+
+@dataclass
+class Job:
+    name: str
+    """Of the protocol, or `embed`."""
+    eval: EncodingConfig
+    network: NetworkChoice
+    data: DataConfig
+    names_images: bool
+    """If not, a run's own are taken."""
+    views: dict[str, Any] | None
+    training: dict[str, Any]
+    """The further sections of a fine-tuning."""
+    precision: str
+    distributed: DistributedConfig
+    out: str | None
+
+    @property
+    def seed(self) -> int:
+        return self.network.seed
+
+    def data_for(self, preprocessing: dict[str, Any], of_the_run: dict[str, Any] | None) -> DataConfig:
+        inherited = {} if self.names_images else of_the_run or {}
+        unset = [key for key, default in defaults_of(DataConfig).items() if getattr(self.data, key) == default]
+        kept = {key: inherited[key] for key in unset if key in inherited and key not in _NOT_FROM_THE_RUN}
+        data = dataclasses.replace(self.data, **(kept | preprocessing))
+        data.check()
+        return data
+
+    def decisive_training(self) -> list[Any]:
+        """The values in `training` that alter its result."""
+        if not self.training:
+            return []
+        sections = (
+            fill(OptimConfig, self.training["optim"], "optim"),
+            fill(TrainConfig, self.training["train"], "train"),
+        )
+        return [self.training["loss"], *map(decisive, sections)]
+
+    def views_for(self, size: int) -> ViewsConfig | None:
+        if self.views is None:
+            return None
+        scale = self.views.get("global_scale") or ([0.6, 1.0] if size <= SMALL_IMAGE_SIDE else [0.08, 1.0])
+        return fill(ViewsConfig, self.views | {"global_scale": scale}, "views")
+
+
+def decisive(section: Any) -> dict[str, Any]:
+    return {key: value for key, value, rules in settings_of(section) if not rules.operational}
+
+
+def register_evaluation_defaults() -> None:
+    store = ConfigStore.instance()
+    frozen = {"data": defaults_of(DataConfig) | {"name": None}, "distributed": defaults_of(DistributedConfig)}
+    store.store("encoding_defaults", {"out": None, **defaults_of(Config), **frozen, "train": {"precision": "fp32"}})
+    for name, schema in (PROTOCOLS | {"embed": EmbedConfig}).items():
+        store.store(f"eval_{name}_defaults", {"eval": {"name": name, **defaults_of(schema)}})
+    plain = {"global_count": 1, "global_scale": None, "jitter_p": 0.0, "grayscale_p": 0.0}
+    store.store("crop_and_flip_defaults", {"views": defaults_of(ViewsConfig) | plain})
+    sections = {"optim": OptimConfig, "train": TrainConfig, "checkpoint": CheckpointConfig}
+    store.store("finetuning_defaults", {name: defaults_of(schema) for name, schema in sections.items()})
+
+
+def parse_job(command: str, values: dict[str, Any]) -> Job:
+    network = take_network(values)
+    name, protocol = _take_protocol(command, values.pop("eval", None))
+    data, names_images = _take_data(values.pop("data", {}))
+    training = {key: values.pop(key, {}) for key in _TRAINING_SECTIONS if isinstance(protocol, FinetuneConfig)}
+    job = Job(
+        name,
+        protocol,
+        network,
+        data,
+        names_images,
+        views=values.pop("views", None) if isinstance(protocol, LinearConfig | FinetuneConfig) else None,
+        training=training,
+        precision="fp32" if training else _take_precision(values.pop("train", {}), name),
+        distributed=fill(DistributedConfig, values.pop("distributed", {}), "distributed"),
+        out=_take_out(values.pop("out", None), ".npz" if command == "embed" else ".json"),
+    )
+    values.pop("seed", None)
+    if values:
+        raise UnknownKey(next(iter(values)), ["out", "seed", "run", "model", "data", "eval", "distributed"])
+    if (views := job.views_for(DataConfig.size)) and views.count > 1:
+        raise UserError(f"eval={name} takes one view of an image.\nSet views.global_count=1 and views.local_count=0.")
+    if isinstance(protocol, LinearConfig) and not protocol.augment and (typed := _typed_keys("views")):
+        raise UserError(f"{typed[0]} has no effect on cached features.\nAdd eval.augment=true.")
+    return job
+
+
+def _take_protocol(command: str, section: Any) -> tuple[str, EncodingConfig]:
+    schemas = {"embed": EmbedConfig} if command == "embed" else PROTOCOLS
+    name = str(section.pop("name", None) if isinstance(section, dict) else section)
+    if name not in schemas:
+        raise not_an_option("eval", name, schemas)
+    protocol = fill(schemas[name], section, "eval")
+    if isinstance(protocol, FinetuneConfig):
+        protocol.dir = _numbered(absolute_path("eval.dir", protocol.dir), suffix="")
+    return name, protocol
+
+
+def _take_data(section: Any) -> tuple[DataConfig, bool]:
+    named = isinstance(section, dict) and (section.get("name") or (section.get("path") is not None and "folder"))
+    data = fill(DataConfig, section | {"name": named or "demo"} if isinstance(section, dict) else section, "data")
+    for field in dataclasses.fields(data):
+        if rules_of(field).path:
+            setattr(data, field.name, absolute_path(f"data.{field.name}", getattr(data, field.name)))
+    if named:
+        data.check()
+    return data, bool(named)
+
+
+def _take_precision(section: Any, name: str) -> str:
+    """A data group may bring a schedule, which goes unused. One that the user typed is a mistake."""
+    if idle := [key for key in _typed_keys("train") if key != "train.precision"]:
+        raise UserError(f"{idle[0]} has no effect on {name}, which trains no network.\nIts keys begin with `eval.`.")
+    return fill(TrainConfig, section, "train").precision
+
+
+def _typed_keys(section: str) -> list[str]:
+    keys = (override.partition("=")[0].lstrip("+") for override in HydraConfig.get().overrides.task)
+    return [key for key in keys if key.startswith(f"{section}.")]
+
+
+def _take_out(out: Any, suffix: str) -> str | None:
+    path = absolute_path("out", None if out is None else str(out))
+    if path is not None and not path.lower().endswith(suffix):
+        raise UserError(f"out={out!r} must be a file whose name ends in {suffix}.")
+    return _numbered(path, suffix)
+
+
+def _numbered(path: str | None, suffix: str) -> str | None:
+    """So that the jobs of a sweep do not overwrite each other."""
+    if path is None or HydraConfig.get().mode != RunMode.MULTIRUN:
+        return path
+    number = HydraConfig.get().job.num
+    return f"{path[: -len(suffix)]}-{number}{suffix}" if suffix else os.path.join(path, str(number))

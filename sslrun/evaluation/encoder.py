@@ -1,0 +1,143 @@
+"""A frozen network over many images, on all ranks. Only rank 0 gets the features.
+
+Batches are fixed by index and each is whole on one rank, so the number of ranks changes no feature.
+"""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sslrun import comm
+from sslrun.data.batch import Batch
+from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.loader import Loader, Plan, default_workers
+from sslrun.data.sampler import Samples, samples_at
+from sslrun.data.source import Source
+from sslrun.errors import UserError
+from sslrun.evaluation.lockstep import agree, progress
+from sslrun.precision import Precision
+
+
+class Encoded(NamedTuple):
+    indices: np.ndarray
+    """Of the readable images, in their source."""
+    features: Tensor
+    """float32 [len(indices), width], on the host."""
+
+
+@dataclass(frozen=True)
+class _InOrder:
+    indices: np.ndarray
+    batch_size: int
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.indices) / self.batch_size)
+
+    def __getitem__(self, number: int) -> Samples:
+        return samples_at(self.indices[number * self.batch_size : (number + 1) * self.batch_size], 0, 0)
+
+
+@dataclass
+class Encoder:
+    """All ranks call its methods together."""
+
+    network: nn.Module
+    width: int
+    data: DataConfig
+    precision: Precision
+    batch_size: int
+    cores: int
+    """This rank's share."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The reason for each image that was left out, by name."""
+
+    def __post_init__(self) -> None:
+        self.network.to(self.precision.device, self.precision.dtype, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+
+    def centered(self, source: Source, indices: np.ndarray, what: str) -> Encoded:
+        """The centre crops of those of the images that are readable."""
+        rows = len(indices) if comm.rank() == 0 else 0
+        readable, features, filled = np.empty(rows, np.int64), torch.empty(rows, self.width), 0
+        plan = _InOrder(indices, self.batch_size)
+        for part in self.stream(
+            source, plan, len(plan), min(self.batch_size, len(indices)), f"Encoding {len(indices):,} {what}"
+        ):
+            place = slice(filled, filled := filled + len(part.indices))
+            readable[place], features[place] = part
+        if comm.rank() == 0 and not filled:
+            name = source.name(int(indices[0]))
+            raise UserError(f"None of the {what} is readable, such as {name!r}: {self.skipped[name]}.")
+        return Encoded(readable[:filled], features[:filled])
+
+    def stream(
+        self, source: Source, plan: Plan, batches: int, largest: int, title: str, views: ViewsConfig | None = None
+    ) -> Iterator[Encoded]:
+        """On rank 0 each batch in turn, which has at most `largest` images; elsewhere nothing."""
+        for number, batch in self._turns(source, plan, batches, largest, title, views, unreadable={}):
+            yield from self._gathered(self._encode(batch, source), largest)[: batches - number]
+
+    def unreadable(self, source: Source, indices: np.ndarray) -> dict[int, str]:
+        """Decodes the images without encoding them, and tells every rank which ones fail."""
+        found: dict[int, str] = {}
+        plan, title = _InOrder(indices, self.batch_size), f"Checking {len(indices):,} images"
+        for _ in self._turns(source, plan, len(plan), self.batch_size, title, None, found):
+            pass
+        return found
+
+    def _turns(
+        self,
+        source: Source,
+        plan: Plan,
+        batches: int,
+        largest: int,
+        title: str,
+        views: ViewsConfig | None,
+        unreadable: dict[int, str],
+    ) -> Iterator[tuple[int, Batch | None]]:
+        """The number of rank 0's batch, and this rank's batch if one is left for it."""
+        workers = self.data.workers
+        if workers is None:
+            workers = default_workers(source, self.cores, self.precision.device, 3 * self.data.size**2 * largest)
+        loader = Loader(source, self.data, views or ViewsConfig(), self.precision, workers)
+        numbers = range(comm.rank(), batches, comm.world_size())
+        own = loader.augmented(plan, numbers, replace=False) if views else loader.centered(plan, numbers)
+        with contextlib.closing(own), progress(title) as advance:
+            for first in range(0, batches, comm.world_size()):
+                advance(first / batches)
+                agree()
+                yield first, next(own, None)
+        texts = comm.gather_text(json.dumps(list(loader.skipped.items())))
+        unreadable.update(sorted((index, reason) for text in texts for index, reason in json.loads(text)))
+        self.skipped |= {source.name(index): reason for index, reason in unreadable.items()}
+
+    def _encode(self, batch: Batch | None, source: Source) -> Encoded:
+        if not batch:
+            return Encoded(np.empty(0, np.int64), torch.empty(0, self.width))
+        with torch.no_grad(), self.precision.autocast():
+            features = torch.cat([self.network(part) for part in batch.views[0].split(self.batch_size)]).float().cpu()
+        if len(broken := batch.indices[~features.isfinite().all(dim=1).numpy()]):
+            cure = "Try train.precision=fp32." if self.precision.name == "fp16" else "Check its weights."
+            raise UserError(f"The network's output for {source.name(int(broken[0]))!r} is not finite.\n{cure}")
+        return Encoded(batch.indices, features)
+
+    def _gathered(self, own: Encoded, largest: int) -> list[Encoded]:
+        if comm.world_size() == 1:
+            return [own]
+        indices, features = torch.full((largest,), -1), torch.zeros(largest, self.width)
+        indices[: len(own.indices)], features[: len(own.indices)] = torch.from_numpy(own.indices), own.features
+        parts = zip(_to_first_rank(indices), _to_first_rank(features), strict=True)
+        return [Encoded(numbers[numbers >= 0].numpy(), rows[numbers >= 0]) for numbers, rows in parts]
+
+
+def _to_first_rank(tensor: Tensor) -> list[Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(comm.world_size() if comm.rank() == 0 else 0)]
+    dist.gather(tensor, parts or None, dst=0)
+    return parts

@@ -1,0 +1,93 @@
+"""Fine-tuning is an ordinary supervised run, in a folder of its own, that starts from the network."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from sslrun import comm
+from sslrun.checkpoint.manifest import checkpoint_folders, read_manifest
+from sslrun.checkpoint.tensors import TensorReader
+from sslrun.config.evaluation import Job
+from sslrun.config.parse import parse_config
+from sslrun.config.schema import Config
+from sslrun.data.source import NO_LABEL, Source
+from sslrun.data.subset import Subset
+from sslrun.errors import UserError
+from sslrun.evaluation.encoder import Encoder
+from sslrun.evaluation.protocols import FinetuneConfig
+from sslrun.evaluation.results import require_writable
+from sslrun.evaluation.suite import Suite
+from sslrun.interop.network import Network
+from sslrun.monitor.console import logging_to_console
+from sslrun.monitor.skipped import too_many_unreadable
+from sslrun.run.method import build_method
+from sslrun.run.plan import make_plan
+from sslrun.run.rank import train_rank
+from sslrun.run_folder import RunFolder
+
+
+def finetune(job: Job, network: Network, suite: Suite, folder: Path) -> dict[str, Any] | None:
+    """Trains, and gives the suite's encoder the classifier. Returns facts for the result, or None if it has stopped."""
+    encoder = suite.encoder
+    encoder.network.cpu()
+    with logging_to_console(comm.rank() == 0):
+        suite.require_classes("finetune")
+        require_writable("eval.dir", folder, is_folder=True)
+        if job.network.run.dir and Path(str(network.model.weights)).resolve().is_relative_to(folder.resolve()):
+            raise UserError("eval.dir holds the checkpoint that is being evaluated.\nChoose a new or empty folder.")
+        config = _train_config(job, network, suite, folder)
+        plan = make_plan(config, comm.world_size())
+        plan.load_small_data()
+        plan.splits.train = _usable(plan.splits.train, encoder, config)
+    suite.counts["train"] = len(plan.splits.train)
+    train_rank(plan, encoder.precision.device, encoder.cores)
+    # Only rank 0 looks, because a network file system may show the others an older state.
+    if not (last := os.fsdecode(comm.from_first_rank(lambda: _last_checkpoint(RunFolder(folder))))):
+        return None
+    reader = TensorReader(Path(last), manifest := read_manifest(Path(last)))
+    method = build_method(config, resumed=True)
+    method.load_state_dict({name: reader.read(f"model/{name}") for name in method.state_dict()})
+    classifier = nn.Sequential(method.backbone, method.get_submodule("head"))
+    suite.encoder = dataclasses.replace(encoder, network=classifier, width=len(plan.splits.train.classes))
+    return {"steps": manifest["step"], "dir": str(folder)}
+
+
+def _train_config(job: Job, network: Network, suite: Suite, folder: Path) -> Config:
+    assert isinstance(job.eval, FinetuneConfig) and suite.views is not None
+    sections = {
+        "model": network.model,
+        "data": suite.encoder.data,
+        "views": suite.views,
+        "distributed": job.distributed,
+    }
+    return parse_config(
+        {name: dataclasses.asdict(section) for name, section in sections.items()}
+        | job.training
+        | {"eval": {"every_steps": job.eval.every_steps, "batch_size": max(2, job.eval.batch_size)}}
+        | {"run": {"dir": str(folder)}, "seed": job.seed}
+    )
+
+
+def _usable(source: Source, encoder: Encoder, config: Config) -> Source:
+    """The readable images with a label. The trainer would put another image in the place of an unreadable one."""
+    labelled = np.flatnonzero(source.labels != NO_LABEL)
+    unreadable = encoder.unreadable(source, labelled)
+    if error := too_many_unreadable(source, unreadable, config.data.max_bad_fraction):
+        raise error
+    usable = labelled[~np.isin(labelled, list(unreadable))]
+    if len(usable) < config.train.batch_size:
+        raise UserError(
+            f"{len(usable)} training images are readable and have a label, "
+            f"fewer than train.batch_size={config.train.batch_size}.\nLower train.batch_size."
+        )
+    return Subset(source, usable) if len(usable) < len(source) else source
+
+
+def _last_checkpoint(folder: RunFolder) -> bytes:
+    """Never the best one, which the validation images would have chosen."""
+    finished = folder.status().get("state") == "finished"
+    return os.fsencode(checkpoint_folders(folder.checkpoints)[0]) if finished else b""
