@@ -1,9 +1,22 @@
 """Self-supervised pretraining of image models. Importing this package does not import torch."""
 
+import importlib
 import os
+from typing import Any
 
 __version__ = "0.1.0"
 
 # In a checkout, apps/ and configs/ lie beside this package; in a wheel they lie inside it.
 if not os.path.isdir(os.path.join(__path__[0], "apps")):
     __path__.append(os.path.dirname(__path__[0]))
+
+
+def load(run: str | os.PathLike, checkpoint: str = "newest") -> tuple[Any, Any]:
+    """A run's backbone, on the CPU and in eval mode, and the function from an image or its path to its input.
+
+        backbone, preprocess = sslrun.load("runs/photos")
+        features = backbone(preprocess("cat.jpg")[None])
+
+    `run` is a run folder or one checkpoint's folder. `checkpoint` is "newest" or "best".
+    """
+    return importlib.import_module("sslrun.interop.network").load_run(run, checkpoint)

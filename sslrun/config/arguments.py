@@ -7,6 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from sslrun.config.schema import PATH_KEYS, TEXT_KEYS, escape_interpolations
+from sslrun.config.vissl import refuse_vissl_overrides
 from sslrun.errors import UserError
 from sslrun.run_folder import RunFolder
 
@@ -59,7 +60,9 @@ def hydra_arguments(arguments: list[str]) -> list[str]:
         ):
             flags.append(argument)
         else:
-            overrides.append(_as_text(argument, sweeping))
+            overrides.append(argument)
+    refuse_vissl_overrides(overrides)
+    overrides = [_as_addition(_as_text(override, sweeping)) for override in overrides]
     given = {override.partition("=")[0].lstrip("+") for override in overrides}
     for position, flag in enumerate(flags[:-1]):
         if flag in ("--config-path", "-cp") and os.path.isdir(flags[position + 1]):
@@ -83,6 +86,11 @@ def _as_text(override: str, sweeping: bool) -> str:
         value = os.path.expanduser(value)  # A shell does not, after `run.dir=`.
     escaped = re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value)
     return f"{key}='{escaped}'"
+
+
+def _as_addition(override: str) -> str:
+    """Hydra knows only the keys in a user's YAML. The dataclass knows all, and refuses the others later."""
+    return f"++{override}" if re.match(r"(model|loss)\.[\w.]+=", override) else override
 
 
 def _parses(override: str) -> bool:

@@ -52,6 +52,10 @@ def fill(schema: type[Schema], values: Any, section: str, other_keys: Iterable[s
 def checked(key: str, value: Any, hint: Any, rules: Rules) -> Any:
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
         return None if value is None else checked(key, value, typing.get_args(hint)[0], rules)
+    if typing.get_origin(hint) is dict:
+        if not (isinstance(value, dict) and all(isinstance(name, str) and name.isidentifier() for name in value)):
+            raise UserError(f"{key}={shown(value)} must hold names with values.\nWrite {key}.NAME=VALUE.")
+        return value
     if typing.get_origin(hint) is not list:
         return _scalar(key, value, hint, rules)
     (item_type,) = typing.get_args(hint)

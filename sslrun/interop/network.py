@@ -1,17 +1,23 @@
 """The network that `evaluate`, `embed`, `export` and the Python API work on."""
 
 import dataclasses
+import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from sslrun.interop.config import NetworkChoice
+from sslrun.errors import not_an_option
+from sslrun.interop.config import CHECKPOINTS, NetworkChoice, NetworkRunConfig
+from sslrun.interop.loading import backbone_with, read_weights
 from sslrun.interop.preprocessing import Preprocessing
 from sslrun.interop.runs import read_run
 from sslrun.models.backbone import Backbone
-from sslrun.models.build import build_backbone
+from sslrun.models.build import build_backbone, is_foreign
 from sslrun.models.config import ModelConfig
+from sslrun.models.trial import try_side
 
 
 @dataclass
@@ -29,25 +35,35 @@ class Network:
 
 
 def load_network(choice: NetworkChoice) -> Network:
-    from safetensors.torch import load_file
-
-    from sslrun.interop.weights import Weights
-
     if choice.model is None:
         weights = read_run(Path(str(choice.run.dir)), choice.run.checkpoint)
-        assert weights.model is not None
-        model = dataclasses.replace(weights.model, weights=weights.path)
+        model = weights.model
     else:
+        weights = read_weights(choice.model, choice.size) if choice.model.weights else None
         model = choice.model
-        weights = Weights(load_file(model.weights), model.weights, "a file") if model.weights else None
+    assert model is not None
+    model = dataclasses.replace(model, weights=weights.path if weights and weights.model else model.weights)
     given = {key: value for key in ("size", "mean", "std") if (value := getattr(choice, key)) is not None}
-    own = (weights and weights.preprocessing) or Preprocessing()
-    preprocessing = dataclasses.replace(own, **given)
+    preprocessing = dataclasses.replace((weights and weights.preprocessing) or Preprocessing(), **given)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(choice.seed)
-        backbone = build_backbone(model, own.size if choice.model is None else preprocessing.size)
-    if weights is None:
-        return Network(backbone.eval(), model, preprocessing, f"{model.name}, untrained", [], None)
-    backbone.load_state_dict({k: v for k, v in weights.tensors.items() if not k.startswith("fc.")})
-    report = f"Loaded {weights.kind} from {weights.path}"
-    return Network(backbone.eval(), model, preprocessing, report, weights.warnings, weights.step)
+        if weights is None:
+            backbone, report = build_backbone(model, preprocessing.size), "The network is untrained."
+        else:
+            backbone, report = backbone_with(weights, model, preprocessing.size)
+    backbone.eval()
+    if is_foreign(model):
+        try_side(backbone, preprocessing.size, "data.size", "Choose another data.size.")
+    report += f"\nInput: {preprocessing}."
+    warnings, step = (weights.warnings, weights.step) if weights else ([], None)
+    return Network(backbone, model, preprocessing, report, warnings, step)
+
+
+def load_run(path: str | os.PathLike, checkpoint: str) -> tuple[nn.Module, Preprocessing]:
+    """Behind `sslrun.load`."""
+    if checkpoint not in CHECKPOINTS:
+        raise not_an_option("checkpoint", checkpoint, CHECKPOINTS)
+    network = load_network(NetworkChoice(NetworkRunConfig(os.path.expanduser(path), checkpoint)))
+    for warning in network.warnings:
+        logging.getLogger(__name__).warning(warning)
+    return network.backbone, network.preprocessing

@@ -46,7 +46,7 @@ def _checkpoints(path: Path, which: str) -> list[Path]:
     if (path / FILE_NAME).exists():
         return [path]
     if which == "best":
-        return checkpoint_folders(path / "best")
+        return checkpoint_folders(RunFolder(path).checkpoints / "best")
     return checkpoint_folders(RunFolder(path).checkpoints) or checkpoint_folders(path)
 
 

@@ -8,12 +8,12 @@ from sslrun.models.config import ModelConfig
 
 @dataclass
 class Weights:
-    """One network's tensors, and what their source knows about it."""
+    """The tensors of a source, and what else it knows about the network."""
 
     tensors: dict[str, Tensor]
     path: str
-    kind: str
-    """In words, such as "DINO's teacher"."""
+    kind: str | None = None
+    """In words, unless the tensors' names have to tell."""
     model: ModelConfig | None = None
     preprocessing: Preprocessing | None = None
     step: int | None = None

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Any
 
 from sslrun.errors import UserError, not_an_option
 from sslrun.plugins import is_plugin, plugin_class
@@ -29,7 +30,8 @@ class ConvNetConfig(ModelConfig):
 @dataclass
 class ResNetConfig(ModelConfig):
     stem: str = setting(
-        "`small` is a 3x3 convolution without stride or pooling, which `auto` takes up to 64 pixels.",
+        "`small` is a 3x3 convolution without stride or pooling, which `auto` takes up to 64 pixels, "
+        "unless `model.weights` has the other.",
         "auto",
         choices=("auto", "small", "standard"),
     )
@@ -39,7 +41,9 @@ class ResNetConfig(ModelConfig):
 @dataclass
 class ViTConfig(ModelConfig):
     patch_size: int | None = setting(
-        "Side of a patch in pixels; null is 4 up to 32 pixels, 8 up to 96 and 16 above.", None, at_least=1
+        "Side of a patch in pixels; null is that of `model.weights`, or 4 up to 32 pixels, 8 up to 96 and 16 above.",
+        None,
+        at_least=1,
     )
     depth: int = setting("Transformer blocks.", 12, at_least=1)
     width: int | None = setting(
@@ -47,7 +51,20 @@ class ViTConfig(ModelConfig):
     )
     registers: int = setting("Further tokens without a position, as in DINOv2.", 0, at_least=0)
     layer_scale: float | None = setting("Starting factor of each residual branch; null is none.", None, above=0)
+    sincos: bool = setting("Fixed sine-cosine position embeddings, as in MAE and MoCo v3.", False)
     drop_path: float = setting("Stochastic depth, rising to this at the last block.", 0.0, at_least=0, below=1)
+
+
+@dataclass
+class LibraryConfig(ModelConfig):
+    arch: str = setting("The library's name for the model, such as convnext_tiny; a tag may follow a dot.")
+    drop_path: float | None = setting("Stochastic depth; null is the library's default.", None, at_least=0, below=1)
+    stem: str = setting(
+        "`small` gives a ResNet a 3x3 convolution without stride or pooling, for small images.",
+        "standard",
+        choices=("small", "standard"),
+    )
+    options: dict[str, Any] | None = setting("Further arguments of the library's constructor.", None)
 
 
 MODEL_CONFIGS: dict[str, type[ModelConfig]] = {
@@ -57,6 +74,8 @@ MODEL_CONFIGS: dict[str, type[ModelConfig]] = {
     "vit_tiny": ViTConfig,
     "vit_small": ViTConfig,
     "vit_base": ViTConfig,
+    "torchvision": LibraryConfig,
+    "timm": LibraryConfig,
 }
 
 

@@ -16,13 +16,19 @@ class ResNet(resnet.ResNet, Backbone):
         super().__init__(*_LAYOUTS[config.name], num_classes=1, zero_init_residual=config.zero_init_residual)
         self.feature_dim = 512 * _LAYOUTS[config.name][0].expansion
         self.fc = nn.Identity()
-        if config.stem == "small" or (config.stem == "auto" and image_size <= SMALL_IMAGE_SIDE):
-            self.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-            nn.init.kaiming_normal_(self.conv1.weight, mode="fan_out", nonlinearity="relu")
-            self.maxpool = nn.Identity()
+        self.small_stem = config.stem == "small" or (config.stem == "auto" and image_size <= SMALL_IMAGE_SIDE)
+        if self.small_stem:
+            shrink_stem(self)
 
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
         return resnet.ResNet.forward(self, images)
 
     def units(self) -> list[nn.Module]:
         return [block for stage in range(1, 5) for block in self.get_submodule(f"layer{stage}").children()]
+
+
+def shrink_stem(network: nn.Module) -> None:
+    """For small images: a 3x3 convolution without stride, and no pooling."""
+    conv = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    network.conv1, network.maxpool = conv, nn.Identity()

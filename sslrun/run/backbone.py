@@ -1,22 +1,80 @@
-"""The backbone that a run starts from."""
+"""The backbone that a run starts from. Only rank 0 reads `model.weights`: the engine sends its tensors to all."""
+
+import json
+import logging
 
 import torch
 
+from sslrun import comm
+from sslrun.checkpoint.manifest import newest_manifest
 from sslrun.config.schema import Config
 from sslrun.errors import UserError
+from sslrun.interop.loading import FOLLOWING_KEYS, backbone_with, read_weights
 from sslrun.models.backbone import Backbone
-from sslrun.models.build import build_backbone
+from sslrun.models.build import build_backbone, is_foreign
+from sslrun.models.trial import try_training
+from sslrun.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 def outline_backbone(config: Config, resumed: bool) -> Backbone:
-    """Without storage, for the checks before any rank starts."""
-    with torch.device("meta"):
+    """Without storage, for the checks before any rank starts. Settles the keys that follow the weights."""
+    if config.model.weights:
+        settled = _as_in_checkpoint(config) if resumed else _as_in_weights(config)
+        for key, open_value in FOLLOWING_KEYS.items():
+            if key in settled and getattr(config.model, key, ...) == open_value:
+                setattr(config.model, key, settled[key])
+    with torch.device("cpu" if is_foreign(config.model) else "meta"):
         backbone = build_backbone(config.model, config.data.size)
-    if (side := min(config.views.all_sizes(config.data.size))) < backbone.smallest_side:
-        key = "views.local_size" if config.views.local_count else "a side in views.stages"
-        raise UserError(f"{key}={side} is below model.patch_size={backbone.smallest_side}.")
-    return backbone
+    sides = _sides(config)
+    if (side := min(sides)) < backbone.smallest_side:
+        raise UserError(f"{sides[side]}={side} is below model.patch_size={backbone.smallest_side}.")
+    if is_foreign(config.model):
+        try_training(backbone, sides, config.distributed.name == "fsdp", config.distributed.sync_batchnorm)
+    return backbone.to("meta")
 
 
 def starting_backbone(config: Config, resumed: bool) -> Backbone:
-    return build_backbone(config.model, config.data.size)
+    if resumed or not config.model.weights or comm.rank():
+        return build_backbone(config.model, config.data.size)
+    weights = read_weights(config.model, config.data.size)
+    backbone, report = backbone_with(weights, config.model, config.data.size)
+    log.info(report)
+    for warning in weights.warnings:
+        log.warning(warning)
+    if (own := weights.preprocessing) and (own.mean, own.std) != (config.data.mean, config.data.std):
+        keys = f"data.mean={own.mean} data.std={own.std}".replace(", ", ",")
+        log.warning(f"These weights were trained on images normalised otherwise, with {keys}.")
+    return backbone
+
+
+def _sides(config: Config) -> dict[int, str]:
+    """Each side of a view, with the setting behind it."""
+    size, views = config.data.size, config.views
+    sides = {size: "data.size"}
+    sides.setdefault(views.sizes(size)[-1], "views.local_size")
+    for side in sorted(views.all_sizes(size)):
+        sides.setdefault(side, "a side in views.stages")
+    return sides
+
+
+def _as_in_checkpoint(config: Config) -> dict:
+    manifest = newest_manifest(RunFolder(config.run.dir).checkpoints)
+    return manifest["config"]["model"] if manifest else {}
+
+
+def _as_in_weights(config: Config) -> dict:
+    """Under torchrun or srun every rank makes the plan, and one download is enough."""
+
+    def load() -> bytes:
+        try:
+            backbone_with(read_weights(config.model, config.data.size), config.model, config.data.size)
+        except UserError as error:
+            return json.dumps({"error": str(error)}).encode()
+        return json.dumps({key: getattr(config.model, key, None) for key in FOLLOWING_KEYS}).encode()
+
+    settled = json.loads(comm.from_first_rank(load))
+    if "error" in settled:
+        raise UserError(settled["error"])
+    return settled

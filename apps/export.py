@@ -1,0 +1,51 @@
+"""`sslrun export`."""
+
+import dataclasses
+import sys
+import typing
+
+from sslrun.config.compose import Values, run_command
+from sslrun.config.network import take_network
+from sslrun.config.parse import absolute_path
+from sslrun.config.values import UnknownKey, checked
+from sslrun.errors import UserError
+from sslrun.interop.config import ExportConfig
+from sslrun.launch.environment import found_place
+from sslrun.settings import rules_of
+
+
+def main(arguments: list[str]) -> None:
+    run_command("export", arguments, job)
+
+
+def job(values: Values) -> None:
+    choice = take_network(values)
+    config = _config(values)
+    if (place := found_place()) is not None and place.rank:
+        return
+    # After the checks, which should not wait for the import.
+    from sslrun.interop.export import export
+    from sslrun.interop.network import load_network
+
+    network = load_network(choice)
+    print(network.report)
+    for warning in network.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    exported = export(network, config)
+    print(f"\n{exported.code}")
+    print(f"Wrote {config.out} for {exported.format}, with its preprocessing and this code in .json and .py beside it.")
+    print(f"Verified: the code's features equal the network's to {exported.difference:.1e} of the largest.")
+
+
+def _config(values: Values) -> ExportConfig:
+    fields = {field.name: field for field in dataclasses.fields(ExportConfig)}
+    for key in [*values, *(f"data.{name}" for name in values.get("data") or ())]:
+        if key not in (*fields, "data", "seed"):
+            raise UnknownKey(key, [*fields, "run.dir", "run.checkpoint", "data.size", "data.mean", "data.std"])
+    if values.get("out") is None:
+        raise UserError("export needs a file to write.\nAdd out=backbone.safetensors, .pt or .onnx.")
+    hints = typing.get_type_hints(ExportConfig)
+    config = ExportConfig(**{key: checked(key, values.get(key), hints[key], rules_of(f)) for key, f in fields.items()})
+    config.out = str(absolute_path("out", config.out))
+    config.check()
+    return config

@@ -1,0 +1,5 @@
+defaults:
+  - /timm_defaults@_here_
+  - _self_
+
+arch: ???

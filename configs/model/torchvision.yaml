@@ -1,0 +1,5 @@
+defaults:
+  - /torchvision_defaults@_here_
+  - _self_
+
+arch: ???

@@ -1,0 +1,101 @@
+"""Where other programs keep the backbone in their files, and how they name its tensors."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+
+MOCO_V3 = "MoCo v3's base encoder"
+
+_CONTAINER = r"(?:(?:state_dict|model_state_dict|model|module|_orig_mod)\.)*"
+_WRAPPERS = r"(?:(?:module|_orig_mod|base_model|trunk|_feature_blocks|backbone|network)\.)*"
+
+_PLACES = {
+    # The network that its authors evaluate comes first.
+    "VISSL's teacher": r"(?:classy_state_dict\.)?loss\.momentum_teacher\.(?:module\.)?trunk\.",
+    "VISSL's trunk": r"classy_state_dict\.base_model\.model\.trunk\.",
+    "a VISSL trunk": _CONTAINER + r"(?:base_model\.|trunk\.)*_feature_blocks\.",
+    "DINO's teacher": _CONTAINER + r"teacher\.(?:module\.)?backbone\.",
+    "DINO's student": _CONTAINER + r"student\.(?:module\.)?backbone\.",
+    "MoCo's query encoder": _CONTAINER + r"encoder_q\.",
+    MOCO_V3: _CONTAINER + r"base_encoder\.",
+    "the backbone": _CONTAINER + r"(?:backbone|trunk)\.",
+    "the state_dict": r"(?:state_dict|model_state_dict|model)\." + _CONTAINER,
+    "the tensors": "",
+}
+
+_RENAMINGS = {
+    r"^register_tokens$": "reg_token",  # DINOv2
+    r"^blocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2's blocks in chunks
+    r"(denselayer\d+\.(?:norm|conv))\.([12])\.": r"\1\2.",  # torchvision's published DenseNets
+    r"mlp\.linear_1\.": "mlp.0.",  # and ViTs
+    r"mlp\.linear_2\.": "mlp.3.",
+    # DINOv2 in Hugging Face's transformers.
+    r"^embeddings\.cls_token$": "cls_token",
+    r"^embeddings\.mask_token$": "mask_token",
+    r"^embeddings\.register_tokens$": "reg_token",
+    r"^embeddings\.position_embeddings$": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection\.": "patch_embed.proj.",
+    r"^encoder\.layer\.(\d+)\.": r"blocks.\1.",
+    r"\.attention\.attention\.": ".attn.",
+    r"\.attention\.output\.dense\.": ".attn.proj.",
+    r"\.layer_scale([12])\.lambda1$": r".ls\1.gamma",
+    r"^layernorm\.": "norm.",
+}
+
+HEADS = (
+    "fc",
+    "head",
+    "heads",
+    "classifier",
+    "projection_head",  # SwAV
+    "prototypes",
+    "mask_token",  # MAE, DINOv2
+    "decoder_embed",
+    "decoder_pos_embed",
+    "decoder_blocks",
+    "decoder_norm",
+    "decoder_pred",
+    "masked_embed",  # iBOT
+    "patch_masking",
+)
+"""What a file may hold besides the backbone."""
+
+
+class Found(NamedTuple):
+    place: str
+    tensors: Tensors
+
+
+def find_backbone(tensors: Tensors, wanted: Collection[str]) -> Found:
+    """The first place with any of the `wanted` names, or else the first that exists, with its tensors renamed."""
+    if all(name in tensors for name in wanted):
+        return Found("the tensors", tensors)
+    places = []
+    for place, prefix in _PLACES.items():
+        matches = ((re.match(prefix, name), tensor) for name, tensor in tensors.items())
+        inside = {match.string[match.end() :]: tensor for match, tensor in matches if match}
+        if inside:
+            places.append(Found(place, _joined({_renamed(name, wanted): t for name, t in inside.items()}, wanted)))
+    return next((found for found in places if found.tensors.keys() & wanted), places[0])
+
+
+def _renamed(name: str, wanted: Collection[str]) -> str:
+    for pattern, replacement in (("^" + _WRAPPERS, ""), *_RENAMINGS.items()):
+        if name in wanted:
+            break
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _joined(tensors: Tensors, wanted: Collection[str]) -> Tensors:
+    """transformers has three layers where we have `qkv`."""
+    for name in wanted:
+        parts = [name.replace(".qkv.", f".{part}.") for part in ("query", "key", "value")]
+        if ".qkv." in name and all(part in tensors for part in parts):
+            tensors[name] = torch.cat([tensors.pop(part) for part in parts])
+    return tensors

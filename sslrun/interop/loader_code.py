@@ -1,0 +1,143 @@
+"""The Python that loads an export without sslrun. `export` runs these very lines to verify the file."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from sslrun.errors import UserError
+from sslrun.interop.network import Network
+from sslrun.interop.positions import fit_positions
+from sslrun.interop.preprocessing import Preprocessing
+from sslrun.models.config import LibraryConfig, ViTConfig
+from sslrun.models.convnet import ConvNet
+from sslrun.models.libraries import LibraryBackbone, TorchvisionBackbone, torchvision_name
+from sslrun.models.resnet import ResNet
+from sslrun.models.vit import VisionTransformer
+
+
+class Twin(NamedTuple):
+    """The same network in a library."""
+
+    imports: list[str]
+    lines: list[str]
+    """They build `model`."""
+    tensors: dict[str, Tensor]
+
+
+def formats_of(network: Network) -> list[str]:
+    """The most natural first."""
+    own: dict[type, list[str]] = {
+        ConvNet: ["torchvision"],
+        ResNet: ["torchvision", "timm"],
+        VisionTransformer: ["timm"],
+    }
+    if isinstance(network.model, LibraryConfig) and isinstance(network.backbone, LibraryBackbone):
+        return [network.model.name, "onnx"]
+    return [*own.get(type(network.backbone), []), "onnx"]
+
+
+def twin_in(library: str, network: Network) -> Twin:
+    backbone, model = network.backbone, network.model
+    tensors = dict(backbone.plain().state_dict())
+    if isinstance(backbone, ConvNet):
+        return Twin(["from collections import OrderedDict"], _convnet(backbone), tensors)
+    if isinstance(backbone, VisionTransformer):
+        return _vit(network, tensors)
+    name, arguments = getattr(model, "arch", model.name), getattr(backbone, "arguments", {})
+    if library == "timm":
+        lines = [f"model = timm.create_model({_call(name, {'num_classes': 0} | arguments)})"]
+    else:
+        head, kept = (
+            (backbone.head, backbone.head_layers_kept) if isinstance(backbone, TorchvisionBackbone) else ("fc", 0)
+        )
+        lines = [
+            f"model = torchvision.models.get_model({_call(torchvision_name(name), arguments)})",
+            f"model.{head} = model.{head}[:{kept}]" if kept else f"model.{head} = torch.nn.Identity()",
+        ]
+    if backbone.small_stem:
+        lines += [
+            "model.conv1 = torch.nn.Conv2d(3, 64, 3, padding=1, bias=False)",
+            "model.maxpool = torch.nn.Identity()",
+        ]
+    return Twin([f"import {library}"], lines, tensors)
+
+
+def _convnet(backbone: ConvNet) -> list[str]:
+    convolutions: list[Any] = [layer.conv for layer in backbone.layers]
+    return [
+        "nn = torch.nn",
+        "layers = nn.Sequential()",
+        f"for inputs, outputs, stride in {[(c.in_channels, c.out_channels, c.stride[0]) for c in convolutions]}:",
+        "    conv = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)",
+        "    layers.append(nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(outputs), relu=nn.ReLU())))",
+        "model = nn.Sequential(OrderedDict(layers=layers, pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten()))",
+    ]
+
+
+def _vit(network: Network, tensors: dict[str, Tensor]) -> Twin:
+    model, width = network.model, network.backbone.feature_dim
+    assert isinstance(model, ViTConfig)
+    arguments = {
+        "num_classes": 0,
+        "img_size": network.preprocessing.size,
+        "dynamic_img_size": True,
+        "patch_size": network.backbone.smallest_side,
+        "depth": model.depth,
+        "embed_dim": width,
+        "num_heads": width // 64,
+    }
+    if model.layer_scale is not None:
+        arguments["init_values"] = model.layer_scale  # type: ignore[assignment]
+    if model.registers:
+        # timm gives a position either to all the leading tokens or to none.
+        arguments |= {"reg_tokens": model.registers, "no_embed_class": True}
+        fit_positions(tensors, "pos_embed", tensors["pos_embed"][:, 1:].shape)
+    return Twin(
+        ["import timm"], [f"model = timm.create_model({_call(f'{model.name}_patch16_224', arguments)})"], tensors
+    )
+
+
+def _call(name: str, arguments: dict[str, Any]) -> str:
+    if odd := [key for key in arguments if not key.isidentifier()]:
+        raise UserError(f"model.options has {odd[0]!r}, which is not the name of an argument.")
+    return ", ".join([repr(name), *(f"{key}={value!r}" for key, value in arguments.items())])
+
+
+def library_code(twin: Twin, path: Path, preprocessing: Preprocessing) -> str:
+    imports, read = [*twin.imports, "import torch"], f"torch.load({str(path)!a}, weights_only=True)"
+    if path.suffix.lower() == ".safetensors":
+        imports, read = [*imports, "from safetensors.torch import load_file"], f"load_file({str(path)!a})"
+    lines = [*twin.lines, f"model.load_state_dict({read})", "model.eval()"]
+    use = 'model(preprocess(Image.open("cat.jpg"))[None])'
+    return _program(imports, lines, preprocessing, "torch.from_numpy(pixels)", use)
+
+
+def onnx_code(path: Path, preprocessing: Preprocessing) -> str:
+    lines = [f'session = onnxruntime.InferenceSession({str(path)!a}, providers=["CPUExecutionProvider"])']
+    use = 'session.run(["features"], {"images": preprocess(Image.open("cat.jpg"))[None]})[0]'
+    return _program(["import onnxruntime"], lines, preprocessing, "pixels", use)
+
+
+def _program(imports: list[str], lines: list[str], preprocessing: Preprocessing, result: str, use: str) -> str:
+    imports = [*imports, "import numpy as np", "from PIL import Image, ImageOps"]
+    header = "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line)))
+    body, size = "\n".join(lines), preprocessing.size
+    return f"""\
+{header}
+
+{body}
+
+
+def preprocess(image):
+    image = ImageOps.exif_transpose(image).convert("RGB")
+    side = round(min(image.size) * {preprocessing.crop_fraction})
+    left, top = (image.width - side) // 2, (image.height - side) // 2
+    image = image.crop((left, top, left + side, top + side)).resize(({size}, {size}), Image.Resampling.BILINEAR)
+    pixels = (np.asarray(image) / 255 - {preprocessing.mean}) / {preprocessing.std}
+    pixels = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
+    return {result}
+
+
+# features = {use}
+"""

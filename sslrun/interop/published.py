@@ -1,0 +1,63 @@
+"""`model.weights=pretrained`: the libraries download their own weights, into their own caches."""
+
+import dataclasses
+
+import torch
+
+from sslrun.errors import UserError
+from sslrun.interop.preprocessing import Preprocessing
+from sslrun.interop.weights import Weights
+from sslrun.models.config import LibraryConfig, ModelConfig, ResNetConfig
+from sslrun.models.trial import brief
+
+
+def download(model: ModelConfig, image_size: int | None) -> Weights:
+    if isinstance(model, LibraryConfig) and model.name == "timm":
+        return _from_timm(model, image_size)
+    if isinstance(model, LibraryConfig | ResNetConfig):
+        return _from_torchvision(model.arch if isinstance(model, LibraryConfig) else model.name)
+    raise UserError(
+        f"model={model.name} has no published weights.\n"
+        "Give a file, or use model=timm or model=torchvision with model.arch."
+    )
+
+
+def _from_timm(model: LibraryConfig, image_size: int | None) -> Weights:
+    from sslrun.models.libraries import create_in_timm, timm_defaults
+
+    defaults = timm_defaults(model)
+    if defaults is None or not defaults.has_weights:
+        raise UserError(f"timm has no published weights for {model.arch}.\nSee timm.list_pretrained().")
+    preprocessing = Preprocessing(defaults.input_size[-1], list(defaults.mean), list(defaults.std))
+    try:
+        # With its classifier, or timm would let missing tensors pass.
+        with torch.random.fork_rng(devices=[]):
+            network, _ = create_in_timm(
+                dataclasses.replace(model, drop_path=None), image_size or preprocessing.size, pretrained=True
+            )
+    except UserError:
+        raise
+    except Exception as error:  # Each HTTP client has its own types.
+        raise _no_download(model.arch, error) from None
+    source = defaults.hf_hub_id or defaults.url or model.arch
+    return Weights(network.state_dict(), source, "timm's published weights", preprocessing=preprocessing)
+
+
+def _from_torchvision(arch: str) -> Weights:
+    from sslrun.models.libraries import torchvision_weights
+
+    published = torchvision_weights(arch)
+    try:
+        tensors = published.get_state_dict(map_location="cpu", check_hash=True, weights_only=True)
+    except Exception as error:
+        raise _no_download(arch, error) from None
+    transform = published.transforms()
+    preprocessing = Preprocessing(transform.crop_size[0], list(transform.mean), list(transform.std))
+    return Weights(dict(tensors), published.url, f"torchvision's {published}", preprocessing=preprocessing)
+
+
+def _no_download(arch: str, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot download the weights of {arch}: {brief(error)}\n"
+        "Fetch the file on a machine that can, and give it as model.weights=FILE."
+    )

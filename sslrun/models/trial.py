@@ -1,0 +1,64 @@
+"""Tries a library's or a user's backbone on two images, to find what would stop or bend a run."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sslrun.errors import UserError
+from sslrun.models.backbone import Backbone
+from sslrun.models.batchnorm import batch_norms
+
+
+def brief(error: BaseException) -> str:
+    """Another program's error, to be quoted in ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def try_side(backbone: Backbone, side: int, source: str, cure: str) -> None:
+    """`source` names the setting that asks for this side."""
+    images = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
+    try:
+        with torch.no_grad():
+            features = backbone(images, np.arange(2, dtype=np.uint64))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise UserError(
+            f"The backbone cannot take images of {side} pixels ({source}): {brief(error)}\n{cure}"
+        ) from None
+    wanted = getattr(backbone, "feature_dim", None)
+    if not (isinstance(features, Tensor) and features.shape == (2, wanted)):
+        found = list(features.shape) if isinstance(features, Tensor) else f"a {type(features).__name__}"
+        raise UserError(
+            f"The backbone turns 2 images into {found}, and its feature_dim is {wanted}.\n"
+            "It must return [images, feature_dim]."
+        )
+
+
+def try_training(backbone: Backbone, sides: dict[int, str], sharded: bool, synchronized: bool) -> None:
+    """`sides` has the setting behind each side, `data.size` first. The backbone's statistics are spoilt afterwards."""
+    names = {module: name for name, module in backbone.plain().named_modules()}
+    called: set[nn.Module] = set()
+    for unit in backbone.units():
+        unit.register_forward_pre_hook(lambda unit, _: called.add(unit))
+    generator = torch.get_rng_state()
+    for side, source in sides.items():
+        cure = "Choose another data.size, or another model."
+        if source != "data.size":
+            cure = "Choose another size, or use one size alone: views.local_count=0 views.stages=null."
+        try_side(backbone.train(), side, source, cure)
+    if not torch.equal(generator, torch.get_rng_state()):
+        raise UserError(
+            "The backbone draws from torch's random generator, so its training would depend on the ranks.\n"
+            "Switch off the option that does, such as dropout inside attention. In a backbone of your own, "
+            "draw from the keys, or extend Wrapped, which does that for nn.Dropout and stochastic depth."
+        )
+    if sharded and (idle := [unit for unit in backbone.units() if unit not in called]):
+        raise UserError(
+            f"distributed=fsdp gathers a block when it is called, and the backbone never calls {names.get(idle[0])}.\n"
+            "Use distributed=sharded_ddp."
+        )
+    for layer in batch_norms(backbone) if synchronized else ():
+        if type(layer).forward is not nn.BatchNorm2d.forward:
+            raise UserError(
+                f"{names.get(layer)} is a {type(layer).__name__}, whose own forward cannot be synchronised.\n"
+                "Use a plain BatchNorm, or distributed.sync_batchnorm=false."
+            )

@@ -1,0 +1,66 @@
+"""Makes a backbone of a network that was written without sslrun in mind."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from sslrun.models.backbone import Backbone
+from sslrun.models.keyed import key_random_layers
+
+
+class Wrapped(Backbone):
+    def __init__(self, network: nn.Module, feature_dim: int, units: list[nn.Module] | None = None) -> None:
+        """`network` takes images to [n, feature_dim]. Without `units`, its blocks are found by its structure."""
+        super().__init__()
+        self.network, self.feature_dim = network, feature_dim
+        _separate_activations(network)
+        self._units = list(_blocks(network)) if units is None else units
+        self._draws = key_random_layers(network, self._units)
+
+    def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
+        if self.training and self._draws.layers:
+            self._draws.start_pass(keys, images.device)
+        return self.network(images)
+
+    def units(self) -> list[nn.Module]:
+        return self._units
+
+    def plain(self) -> nn.Module:
+        return self.network
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the innermost lists whose members have layers of their own."""
+    for child in module.children():
+        if _is_stage(child):
+            yield from _blocks(child)
+        elif _is_list(module) and _has_layers(child) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+
+
+def _is_stage(module: nn.Module) -> bool:
+    if _is_list(module):
+        return any(_has_layers(child) for child in module.children())
+    return any(name in ("blocks", "layers", "stages") and _is_stage(child) for name, child in module.named_children())
+
+
+def _is_list(module: nn.Module) -> bool:
+    return isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict) or type(module).__name__.endswith("Stage")
+
+
+def _has_layers(module: nn.Module) -> bool:
+    return any(True for child in module.children() for _ in child.parameters())
+
+
+def _separate_activations(network: nn.Module) -> None:
+    """timm's BatchNormAct2d has its activation inside the `forward` that synchronisation replaces."""
+    for layer in network.modules():
+        if type(layer).__name__ == "BatchNormAct2d":
+            layer.__class__ = nn.BatchNorm2d
+            layer.register_forward_hook(_activate)
+
+
+def _activate(layer: Any, inputs: Any, normalized: Tensor) -> Tensor:
+    return layer.act(layer.drop(normalized))
