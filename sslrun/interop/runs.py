@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from sslrun.checkpoint.manifest import FILE_NAME, Damaged, Manifest, checkpoint_folders, read_manifest
+from sslrun.checkpoint.manifest import BEST, FILE_NAME, Damaged, Manifest, checkpoint_folders, read_manifest
 from sslrun.checkpoint.tensors import TensorReader, verify_file
 from sslrun.errors import UserError
 from sslrun.interop.preprocessing import Preprocessing
@@ -46,7 +46,7 @@ def _checkpoints(path: Path, which: str) -> list[Path]:
     if (path / FILE_NAME).exists():
         return [path]
     if which == "best":
-        return checkpoint_folders(RunFolder(path).checkpoints / "best")
+        return checkpoint_folders(RunFolder(path).checkpoints / BEST)
     return checkpoint_folders(RunFolder(path).checkpoints) or checkpoint_folders(path)
 
 
