@@ -33,7 +33,7 @@ def setting(doc: str, default: Any = dataclasses.MISSING, **rules: Any) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def probability(doc: str, default: Any) -> Any:
+def probability(doc: str, default: Any = dataclasses.MISSING) -> Any:
     return setting(doc, default, at_least=0, at_most=1)
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
+from sslrun.data.config import ViewsConfig
 from sslrun.data.crops import view_keys
 from sslrun.data.source import Source
 from sslrun.methods.config import MethodConfig
@@ -33,9 +35,9 @@ class Method(nn.Module, abc.ABC):
     couples_samples: ClassVar[bool] = True
     """False when the loss is a mean of terms of one sample each, which saves a pass under accumulation."""
 
-    def __init__(self, config: Any, backbone: Backbone) -> None:
+    def __init__(self, config: Any, backbone: Backbone, views: ViewsConfig) -> None:
         super().__init__()
-        self.backbone = backbone
+        self.config, self.backbone, self.views = config, backbone, views
 
     @classmethod
     def fit(cls, config: Any, source: Source) -> list[str]:
@@ -72,11 +74,20 @@ def concatenate(parts: list[Outputs]) -> Outputs:
     return parts[0] if len(parts) == 1 else {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
 
-def encode_views(backbone: Backbone, batch: Batch) -> Tensor:
-    """Features [views, n, feature_dim], from one pass for each resolution."""
-    features = []
-    for _, group in itertools.groupby(range(len(batch.views)), key=lambda view: batch.views[view].shape):
-        views = list(group)
-        keys = np.concatenate([view_keys(batch.keys, view) for view in views])
-        features.append(backbone(torch.cat([batch.views[view] for view in views]), keys))
-    return torch.cat(features).unflatten(0, (len(batch.views), len(batch)))
+def encode_views(backbone: nn.Module, batch: Batch, views: Sequence[int] | None = None) -> Tensor:
+    """Features [views, n, feature_dim] of these views, or of all, from one pass for each resolution."""
+    chosen = range(len(batch.views)) if views is None else views
+    groups = itertools.groupby(chosen, key=lambda view: batch.views[view].shape)
+    features = [backbone(*join_views(batch, list(group))) for _, group in groups]
+    return torch.cat(features).unflatten(0, (len(chosen), len(batch)))
+
+
+def join_views(batch: Batch, views: Sequence[int]) -> tuple[Tensor, np.ndarray]:
+    """Views of one size, one after the other, and each row's random key."""
+    images = torch.cat([batch.views[view] for view in views]) if len(views) > 1 else batch.views[views[0]]
+    return images, np.concatenate([view_keys(batch.keys, view) for view in views])
+
+
+def project(head: nn.Module, features: Tensor) -> Tensor:
+    """From [views, n, width] to the head's outputs as [n, views, dim]. BatchNorm sees all views together."""
+    return head(features.flatten(0, 1)).unflatten(0, features.shape[:2]).transpose(0, 1)

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from sslrun import comm
 from sslrun.data.batch import Batch
-from sslrun.methods.base import Method, Outputs, encode_views
-from sslrun.methods.config import MethodConfig
+from sslrun.data.config import ViewsConfig
+from sslrun.methods.base import Method, Outputs, encode_views, project
+from sslrun.methods.config import ProjectorConfig
 from sslrun.models.backbone import Backbone
 from sslrun.models.heads import mlp
 from sslrun.schedules import Progress
@@ -15,11 +16,8 @@ from sslrun.settings import setting
 
 
 @dataclass
-class SimCLRConfig(MethodConfig):
+class SimCLRConfig(ProjectorConfig):
     temperature: float = setting("Divides the cosine similarities.", above=0)
-    hidden_dim: int = setting("Width of the projection head's hidden layer.", at_least=1)
-    output_dim: int = setting("Width of the projections.", at_least=1)
-    batch_norm: bool = setting("BatchNorm in the head.")
 
 
 class SimCLR(Method):
@@ -27,18 +25,16 @@ class SimCLR(Method):
 
     Config = SimCLRConfig
 
-    def __init__(self, config: SimCLRConfig, backbone: Backbone) -> None:
-        super().__init__(config, backbone)
-        self.temperature = config.temperature
+    def __init__(self, config: SimCLRConfig, backbone: Backbone, views: ViewsConfig) -> None:
+        super().__init__(config, backbone, views)
         self.head = mlp([backbone.feature_dim, config.hidden_dim, config.output_dim], config.batch_norm)
 
     def encode(self, batch: Batch) -> Outputs:
         features = encode_views(self.backbone, batch)
-        projections = self.head(features.flatten(0, 1)).unflatten(0, features.shape[:2])
-        return {"projections": projections.transpose(0, 1), "features": features[0].detach()}
+        return {"projections": project(self.head, features), "features": features[0].detach()}
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
-        return nt_xent(outputs["projections"], self.temperature)
+        return nt_xent(outputs["projections"], self.config.temperature)
 
 
 def nt_xent(projections: Tensor, temperature: float) -> Tensor:

@@ -1,12 +1,39 @@
 """The methods that `loss=` can select. A line here also enrols a method in the parity and resume tests."""
 
-from sslrun.errors import not_an_option
+from sslrun.errors import UserError, not_an_option
+from sslrun.methods.barlow_twins import BarlowTwins
 from sslrun.methods.base import Method
+from sslrun.methods.byol import BYOL
+from sslrun.methods.dino import DINO
+from sslrun.methods.dinov2 import DINOv2
+from sslrun.methods.lejepa import LeJEPA
+from sslrun.methods.mae import MAE
+from sslrun.methods.moco_v2 import MoCoV2
+from sslrun.methods.moco_v3 import MoCoV3
+from sslrun.methods.rotnet import RotNet
 from sslrun.methods.simclr import SimCLR
+from sslrun.methods.simsiam import SimSiam
+from sslrun.methods.supervised import Supervised
+from sslrun.methods.swav import SwAV
+from sslrun.methods.vicreg import VICReg
+from sslrun.models.config import MODEL_CONFIGS, ViTConfig
 from sslrun.plugins import is_plugin, plugin_class
 
 METHODS: dict[str, type[Method]] = {
     "simclr": SimCLR,
+    "moco_v2": MoCoV2,
+    "moco_v3": MoCoV3,
+    "byol": BYOL,
+    "simsiam": SimSiam,
+    "swav": SwAV,
+    "barlow_twins": BarlowTwins,
+    "vicreg": VICReg,
+    "dino": DINO,
+    "dinov2": DINOv2,
+    "mae": MAE,
+    "lejepa": LeJEPA,
+    "rotnet": RotNet,
+    "supervised": Supervised,
 }
 
 
@@ -16,3 +43,11 @@ def method_class(name: str) -> type[Method]:
     if name not in METHODS:
         raise not_an_option("loss", name, METHODS)
     return METHODS[name]
+
+
+def require_fitting_model(loss: str, model: str) -> None:
+    if method_class(loss).needs_vit and MODEL_CONFIGS.get(model) is not ViTConfig:
+        raise UserError(
+            f"loss={loss} masks patches, so it needs one of sslrun's ViTs, and not model={model}.\n"
+            "Use model=vit_mini, vit_tiny, vit_small or vit_base."
+        )

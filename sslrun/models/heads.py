@@ -1,14 +1,49 @@
+from collections.abc import Callable
 from itertools import pairwise
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 
-def mlp(widths: list[int], batch_norm: bool) -> nn.Sequential:
-    """Linear layers from widths[0] to widths[-1], with ReLU between them."""
+def mlp(
+    widths: list[int],
+    batch_norm: bool,
+    last_bias: bool = True,
+    last_norm: bool = False,
+    activation: Callable[[], nn.Module] = lambda: nn.ReLU(inplace=True),
+) -> nn.Sequential:
+    """Linear layers from widths[0] to widths[-1]. With `batch_norm`, `last_norm` also standardises the output."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths[:-1]):
         layers.append(nn.Linear(inputs, outputs, bias=not batch_norm))
         if batch_norm:
             layers.append(nn.BatchNorm1d(outputs))
-        layers.append(nn.ReLU(inplace=True))
-    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
+        layers.append(activation())
+    layers.append(nn.Linear(widths[-2], widths[-1], bias=last_bias and not last_norm))
+    if batch_norm and last_norm:
+        layers.append(nn.BatchNorm1d(widths[-1], affine=False))
+    return nn.Sequential(*layers)
+
+
+def initialize_linears(module: nn.Module) -> None:
+    """As transformers start."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.normal_(layer.weight, std=0.02)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+class Prototypes(nn.Module):
+    """The cosine similarities of embeddings to `count` learned directions."""
+
+    def __init__(self, dim: int, count: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(F.normalize(torch.randn(count, dim), dim=1))
+
+    def directions(self) -> Tensor:
+        return F.normalize(self.weight, dim=1)
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return F.linear(F.normalize(embeddings, dim=-1), self.directions())

@@ -1,6 +1,7 @@
 """The Vision Transformer (Dosovitskiy et al., 2021), with timm's parameter names."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from sslrun.errors import UserError
 from sslrun.hardware import send
 from sslrun.models.backbone import Backbone
 from sslrun.models.config import ViTConfig
+from sslrun.models.heads import initialize_linears
 from sslrun.seeding import Stream, uniform
 
 _WIDTHS = {"vit_tiny": 192, "vit_small": 384, "vit_base": 768}
@@ -18,33 +20,58 @@ _HEAD_WIDTH = 64
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, head_width: int) -> None:
         super().__init__()
+        self._head_width = head_width
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         # Each [n, heads, tokens, head width].
-        query, key, value = self.qkv(tokens).unflatten(2, (3, -1, _HEAD_WIDTH)).permute(2, 0, 3, 1, 4).unbind()
+        query, key, value = self.qkv(tokens).unflatten(2, (3, -1, self._head_width)).permute(2, 0, 3, 1, 4).unbind()
         return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
 
 
+class LayerScale(nn.Module):
+    def __init__(self, width: int, start: float) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full((width,), start))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens * self.gamma
+
+
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, head_width: int = _HEAD_WIDTH, layer_scale: float | None = None) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(width, eps=1e-6)
-        self.attn = Attention(width)
+        self.attn = Attention(width, head_width)
+        self.ls1 = LayerScale(width, layer_scale) if layer_scale else nn.Identity()
         self.norm2 = nn.LayerNorm(width, eps=1e-6)
         self.mlp = nn.Sequential(
             OrderedDict(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width))
         )
+        self.ls2 = LayerScale(width, layer_scale) if layer_scale else nn.Identity()
 
-    def forward(self, tokens: Tensor, gates: Tensor | None) -> Tensor:
+    def forward(self, tokens: Tensor, gates: Tensor | None = None) -> Tensor:
         """`gates` [2, n, 1, 1] scale the two branches for stochastic depth."""
-        branch = self.attn(self.norm1(tokens))
+        branch = self.ls1(self.attn(self.norm1(tokens)))
         tokens = tokens + (branch if gates is None else branch * gates[0])
-        branch = self.mlp(self.norm2(tokens))
+        branch = self.ls2(self.mlp(self.norm2(tokens)))
         return tokens + (branch if gates is None else branch * gates[1])
+
+
+def sincos_positions(grid: int, width: int, like: Tensor) -> Tensor:
+    """[grid * grid, width]: the sines and cosines of a patch's column, then those of its row."""
+    steps = torch.arange(max(grid, width // 4), dtype=like.dtype, device=like.device)
+    angles = steps[:grid, None] * 10_000 ** (-steps[: width // 4] / (width // 4))
+    axis = torch.cat([angles.sin(), angles.cos()], dim=1)
+    return torch.cat([axis.repeat(grid, 1), axis.repeat_interleave(grid, dim=0)], dim=1)
+
+
+def take_tokens(tokens: Tensor, places: Tensor) -> Tensor:
+    """From [n, tokens, width], each sample's at its own `places` [n, count]."""
+    return tokens.gather(1, places[..., None].expand(-1, -1, tokens.shape[2]))
 
 
 class VisionTransformer(Backbone):
@@ -52,34 +79,67 @@ class VisionTransformer(Backbone):
 
     def __init__(self, config: ViTConfig, image_size: int) -> None:
         super().__init__()
-        self.feature_dim = width = _WIDTHS[config.name]
+        self.feature_dim = width = config.width or _WIDTHS[config.name]
+        if width % _HEAD_WIDTH:
+            raise UserError(f"model.width={width} is not a multiple of {_HEAD_WIDTH}, the width of one head.")
         patch = config.patch_size or (4 if image_size <= 32 else 8 if image_size <= 96 else 16)
         if image_size % patch:
             raise UserError(
                 f"data.size={image_size} is not a multiple of model.patch_size={patch}.\n"
                 f"Try data.size={max(1, round(image_size / patch)) * patch}, or another patch size."
             )
-        self.smallest_side, self._grid = patch, image_size // patch
+        self.patch_size = self.smallest_side = patch
+        self._grid = image_size // patch
         self._drop_chances = np.linspace(config.drop_path, 0, config.depth)[::-1]
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
-        self.pos_embed = nn.Parameter(torch.zeros(1, 1 + self._grid**2, width))
+        self.reg_token = nn.Parameter(torch.zeros(1, config.registers, width)) if config.registers else None
+        self.pos_embed = nn.Parameter(torch.zeros(1, 1 + self._grid**2, width), requires_grad=not config.sincos)
         self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, width, patch, patch)))
-        self.blocks = nn.ModuleList(Block(width) for _ in range(config.depth))
+        self.blocks = nn.ModuleList(Block(width, layer_scale=config.layer_scale) for _ in range(config.depth))
         self.norm = nn.LayerNorm(width, eps=1e-6)
-        nn.init.normal_(self.cls_token, std=1e-6)
-        nn.init.normal_(self.pos_embed, std=0.02)
-        for layer in self.blocks.modules():
-            if isinstance(layer, nn.Linear):
-                nn.init.normal_(layer.weight, std=0.02)
-                nn.init.zeros_(layer.bias)
+        for token in (self.cls_token, self.reg_token):
+            if token is not None:
+                nn.init.normal_(token, std=1e-6)
+        if config.sincos:
+            self.pos_embed[0, 1:] = sincos_positions(self._grid, width, self.pos_embed)
+        else:
+            nn.init.normal_(self.pos_embed, std=0.02)
+        initialize_linears(self.blocks)
 
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
-        patches = self.patch_embed(images)
-        tokens = torch.cat([self.cls_token.expand(len(images), -1, -1), patches.flatten(2).transpose(1, 2)], 1)
-        tokens = tokens + self._positions(*patches.shape[2:])
+        return self.norm(self._transform(images, keys)[:, 0])
+
+    def tokens(
+        self,
+        images: Tensor,
+        keys: np.ndarray | None,
+        visible: Tensor | None = None,
+        replace: Callable[[Tensor], Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The features [n, width] and the patches' [n, patches, width].
+
+        Only the patches at the places in `visible` [n, count] take part. `replace` may alter the embedded
+        patches before they get their positions.
+        """
+        tokens = self.norm(self._transform(images, keys, visible, replace))
+        return tokens[:, 0], tokens[:, 1 if self.reg_token is None else 1 + self.reg_token.shape[1] :]
+
+    def _transform(
+        self,
+        images: Tensor,
+        keys: np.ndarray | None,
+        visible: Tensor | None = None,
+        replace: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        grid = self.patch_embed(images)
+        positions, patches = self._positions(*grid.shape[2:]), grid.flatten(2).transpose(1, 2)
+        patches = (patches if replace is None else replace(patches)) + positions[:, 1:]
+        leading = [self.cls_token + positions[:, :1], *([] if self.reg_token is None else [self.reg_token])]
+        kept = patches if visible is None else take_tokens(patches, visible)
+        tokens = torch.cat([*(token.expand(images.shape[0], -1, -1) for token in leading), kept], dim=1)
         for block, gates in zip(self.blocks, self._gates(keys, tokens), strict=True):
             tokens = block(tokens, gates)
-        return self.norm(tokens[:, 0])
+        return tokens
 
     def units(self) -> list[nn.Module]:
         return list(self.blocks)

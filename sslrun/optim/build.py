@@ -4,26 +4,26 @@ import torch
 from torch import Tensor
 
 from sslrun.optim.config import OptimConfig
+from sslrun.optim.groups import Treatment
 from sslrun.optim.lars import LARS
-from sslrun.schedules import Progress, warmup_cosine
-
-
-def decays(name: str, parameter: Tensor) -> bool:
-    """Norms and biases are vectors; tokens and position embeddings act as biases."""
-    return parameter.ndim > 1 and not name.endswith(("_token", "pos_embed"))
+from sslrun.schedules import Progress, cosine, warmup_cosine
 
 
 def build_optimizer(
-    config: OptimConfig, parameters: dict[str, Tensor], add_parts: Callable[[Tensor], Tensor]
+    config: OptimConfig,
+    parameters: dict[str, Tensor],
+    treatments: dict[str, Treatment],
+    add_parts: Callable[[Tensor], Tensor],
 ) -> torch.optim.Optimizer:
-    """The learning rate is set before each step, from `learning_rate`."""
+    """`apply_schedules` sets the rate and the decay before each step."""
     groups = [
         {
-            "params": [tensor for name, tensor in parameters.items() if decays(name, tensor) == decayed],
-            "weight_decay": config.weight_decay if decayed else 0.0,
-            "adapt": decayed,
+            "params": [tensor for name, tensor in parameters.items() if treatments[name] == treatment],
+            "treatment": treatment,
+            "weight_decay": config.weight_decay * treatment.decayed,
+            "adapt": treatment.decayed,
         }
-        for decayed in (True, False)
+        for treatment in dict.fromkeys(treatments.values())
     ]
     if config.name == "adamw":
         return torch.optim.AdamW(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
@@ -41,3 +41,17 @@ def learning_rate(config: OptimConfig, batch_size: int, progress: Progress) -> f
     peak = config.peak_lr(batch_size)
     warmup_steps = round(config.warmup_fraction * progress.total_steps)
     return warmup_cosine(progress.step, progress.total_steps, warmup_steps, peak, peak * config.final_lr_fraction)
+
+
+def apply_schedules(
+    optimizer: torch.optim.Optimizer, config: OptimConfig, batch_size: int, progress: Progress
+) -> float:
+    """Returns the learning rate before any group's factor."""
+    lr = learning_rate(config, batch_size, progress)
+    final = config.weight_decay if config.final_weight_decay is None else config.final_weight_decay
+    decay = cosine(config.weight_decay, final, progress.fraction)
+    for group in optimizer.param_groups:
+        treatment = group["treatment"]
+        group["lr"] = treatment.lr_factor * (config.peak_lr(batch_size) if treatment.constant_lr else lr)
+        group["decay" if isinstance(optimizer, LARS) else "weight_decay"] = decay * treatment.decayed
+    return lr

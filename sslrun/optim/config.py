@@ -16,6 +16,15 @@ class OptimConfig:
     warmup_fraction: float = probability("Share of the steps spent on a linear warm-up.", 0.1)
     final_lr_fraction: float = probability("Share of the peak at which the cosine decay ends.", 0.0)
     weight_decay: float = setting("Spares norms, biases, tokens and position embeddings.", 0.05, at_least=0)
+    final_weight_decay: float | None = setting(
+        "Reached along half a cosine; null keeps the decay constant.", None, at_least=0
+    )
+    layer_decay: float = setting(
+        "Each of the backbone's blocks learns this much slower than the next.", 1.0, above=0, at_most=1
+    )
+    patch_lr_factor: float = setting("On the rate of a ViT's patch projection; 0 freezes it.", 1.0, at_least=0)
+    bias_lr_factor: float = setting("On the rate of all that weight decay spares.", 1.0, at_least=0)
+    constant_lr: list[str] = setting("Submodules of the method whose rate stays at its peak.", [])
     clip_norm: float | None = setting("Limit on the global norm of the gradient.", None, above=0)
     momentum: float = setting("For SGD and LARS.", 0.9, at_least=0, below=1)
     trust: float = setting("LARS's trust coefficient.", 0.001, above=0)

@@ -8,22 +8,18 @@ from sslrun.data.source import Source
 from sslrun.engines.build import build_engine
 from sslrun.errors import UserError
 from sslrun.methods.base import Method
-from sslrun.methods.table import method_class
+from sslrun.methods.table import method_class, require_fitting_model
 from sslrun.models.backbone import Backbone
-from sslrun.models.vit import VisionTransformer
+from sslrun.optim.groups import treatments
 from sslrun.precision import Precision
 from sslrun.run.backbone import starting_backbone
 from sslrun.training.gradients import Backprop
 from sslrun.training.learner import Learner
 
 
-def check_method(config: Config, backbone: Backbone) -> None:
+def check_method(config: Config) -> None:
     method, name, views = method_class(config.loss.name), config.loss.name, config.views
-    if method.needs_vit and not isinstance(backbone, VisionTransformer):
-        raise UserError(
-            f"loss={name} masks patches, so it needs one of sslrun's ViTs, and not model={config.model.name}.\n"
-            "Use model=vit_tiny, vit_small or vit_base."
-        )
+    require_fitting_model(name, config.model.name)
     if views.count < method.min_views:
         raise UserError(f"loss={name} needs {method.min_views} views, and views.global_count={views.global_count}.")
     if method.max_views and views.count > method.max_views:
@@ -41,11 +37,13 @@ def fit_to_data(config: Config, source: Source) -> list[str]:
 def outline_method(config: Config, backbone: Backbone) -> Method:
     """Without storage, for the checks before any rank starts."""
     with torch.device("meta"):
-        return method_class(config.loss.name)(config.loss, backbone)
+        method = method_class(config.loss.name)(config.loss, backbone, config.views)
+    treatments(config.optim, method)
+    return method
 
 
 def build_method(config: Config, resumed: bool = False) -> Method:
-    return method_class(config.loss.name)(config.loss, starting_backbone(config, resumed))
+    return method_class(config.loss.name)(config.loss, starting_backbone(config, resumed), config.views)
 
 
 def build_learner(config: Config, precision: Precision, resumed: bool = False) -> Learner:

@@ -41,13 +41,13 @@ class Plan:
 
 def make_plan(config: Config, world_size: int) -> Plan:
     _check_division(config, world_size)
+    check_method(config)
     folder = RunFolder(config.run.dir)
     folder.require_usable()
     previous = newest_manifest(folder.checkpoints)
     if previous is None:
         _require_no_lost_run(folder)
     backbone = outline_backbone(config, resumed=previous is not None)
-    check_method(config, backbone)
     splits, data, same = open_data(config, folder, previous)
     if len(splits.train) < config.train.batch_size:
         fitting = len(splits.train) // world_size * world_size

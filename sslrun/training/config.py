@@ -25,6 +25,7 @@ class TrainConfig:
     compile: bool = setting("Compile the backbone's blocks.", False, operational=True)
     activation_checkpointing: bool = setting("Recompute each block in backward.", False, operational=True)
     deterministic: bool = setting("Use only deterministic GPU kernels.", False, operational=True)
+    profile: int = setting("Write a profiler trace of this many steps; 0 is none.", 0, at_least=0, operational=True)
     log_every: int = setting("Steps between log lines.", 10, at_least=1, operational=True)
 
     def total_steps(self, steps_per_epoch: int) -> int:

@@ -10,8 +10,9 @@ from sslrun.data.batch import Batch
 from sslrun.engines.base import Engine
 from sslrun.methods.base import Method
 from sslrun.models.batchnorm import average_statistics, running_statistics
-from sslrun.optim.build import build_optimizer, learning_rate
+from sslrun.optim.build import apply_schedules, build_optimizer
 from sslrun.optim.config import OptimConfig
+from sslrun.optim.groups import treatments
 from sslrun.optim.loss_scale import LossScale
 from sslrun.optim.norms import squared_norms
 from sslrun.pieces import Piece
@@ -35,7 +36,7 @@ class Learner:
     def __init__(self, method: Method, engine: Engine, backprop: Backprop, optim: OptimConfig, batch_size: int):
         self.method, self.engine, self.backprop = method, engine, backprop
         self._optim, self._batch_size = optim, batch_size
-        self.optimizer = build_optimizer(optim, engine.shards, engine.add_parts)
+        self.optimizer = build_optimizer(optim, engine.shards, treatments(optim, method), engine.add_parts)
         # With offload the optimizer is not where the network runs.
         self._shard_device = next((shard.device for shard in engine.shards.values()), engine.precision.device)
         self.loss_scale = LossScale(self._shard_device) if engine.precision.name == "fp16" else None
@@ -49,9 +50,7 @@ class Learner:
                     if name.startswith(frozen):
                         shard.grad = None
             norm = self._unscale_and_clip() if measure_norm or self.loss_scale or self._optim.clip_norm else None
-            lr = learning_rate(self._optim, self._batch_size, progress)
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
+            lr = apply_schedules(self.optimizer, self._optim, self._batch_size, progress)
             self.optimizer.step()
             self.engine.share_update()
             average_statistics(self._drifting_statistics)

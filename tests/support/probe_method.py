@@ -25,9 +25,8 @@ class Probe(Method):
 
     Config = ProbeConfig
 
-    def __init__(self, config, backbone):
-        super().__init__(config, backbone)
-        self.config = config
+    def __init__(self, config, backbone, views):
+        super().__init__(config, backbone, views)
         self.teacher = copy.deepcopy(backbone).requires_grad_(False)
         self.head = nn.Linear(backbone.feature_dim, 7)
         self.last = nn.Linear(7, 7)

@@ -1,0 +1,3 @@
+name: supervised
+classes: null
+label_smoothing: 0.0

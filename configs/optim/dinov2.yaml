@@ -1,0 +1,9 @@
+name: adamw
+base_lr: ${by_size:0.002,0.002}
+lr_scaling: sqrt
+weight_decay: ${by_size:0.05,0.04}
+final_weight_decay: 0.4
+final_lr_fraction: 0.001
+clip_norm: 3.0
+layer_decay: 0.9
+patch_lr_factor: ${by_size:1.0,0.2}

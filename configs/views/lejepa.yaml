@@ -1,0 +1,9 @@
+defaults:
+  - byol
+  - _self_
+
+global_scale: [0.3, 1.0]
+local_count: ${by_size:2,6}
+local_scale: ${by_size:[0.15,0.4],[0.05,0.3]}
+blur_p: ${by_size:[0.0],[0.5]}
+solarize_p: ${by_size:[0.0,0.2,0.0],[0.2]}

@@ -1,0 +1,5 @@
+defaults:
+  - supervised
+  - _self_
+
+global_scale: ${by_size:[0.5,1.0],[0.2,1.0]}

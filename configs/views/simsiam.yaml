@@ -1,0 +1,2 @@
+defaults:
+  - moco_v2

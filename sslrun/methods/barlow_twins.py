@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sslrun import comm
+from sslrun.data.batch import Batch
+from sslrun.data.config import ViewsConfig
+from sslrun.methods.base import Method, Outputs, encode_views, project
+from sslrun.methods.config import ProjectorConfig
+from sslrun.methods.correlation import off_diagonal_squares
+from sslrun.models.backbone import Backbone
+from sslrun.models.heads import mlp
+from sslrun.schedules import Progress
+from sslrun.settings import setting
+
+
+@dataclass
+class BarlowTwinsConfig(ProjectorConfig):
+    redundancy_weight: float = setting("The paper's lambda, on the off-diagonal correlations.", at_least=0)
+
+
+class BarlowTwins(Method):
+    """Zbontar et al., "Barlow Twins: Self-Supervised Learning via Redundancy Reduction", 2021.
+
+    The two views' cross-correlation C over the global batch should be the identity. The loss is the sum of
+    (1 - C_ii)^2, plus lambda times the sum of the other C_ij^2.
+    """
+
+    Config = BarlowTwinsConfig
+    max_views = 2
+
+    def __init__(self, config: BarlowTwinsConfig, backbone: Backbone, views: ViewsConfig) -> None:
+        super().__init__(config, backbone, views)
+        widths = [backbone.feature_dim, config.hidden_dim, config.hidden_dim, config.output_dim]
+        self.head = mlp(widths, config.batch_norm, last_bias=False)
+
+    def encode(self, batch: Batch) -> Outputs:
+        features = encode_views(self.backbone, batch)
+        return {"projections": project(self.head, features), "features": features[0].detach()}
+
+    def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        projections = comm.gather(outputs["projections"])
+        centred = projections - projections.mean(dim=0)
+        # The epsilon is that of the BatchNorm with which the authors standardise.
+        first, second = (centred * ((centred.square().mean(dim=0) + 1e-5) * len(centred)).rsqrt()).unbind(dim=1)
+        invariance = (1 - (first * second).sum(dim=0)).square().sum()
+        return invariance + self.config.redundancy_weight * off_diagonal_squares(first, second)

@@ -1,0 +1,80 @@
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sslrun.data.batch import Batch
+from sslrun.data.config import ViewsConfig
+from sslrun.errors import UserError
+from sslrun.hardware import send
+from sslrun.methods.base import Method, Outputs, join_views
+from sslrun.methods.config import MethodConfig
+from sslrun.methods.masks import random_order
+from sslrun.models.backbone import Backbone
+from sslrun.models.vit import Block, VisionTransformer, sincos_positions, take_tokens
+from sslrun.schedules import Progress
+from sslrun.settings import setting
+
+_DECODER_HEAD_WIDTH = 32
+
+
+@dataclass
+class MAEConfig(MethodConfig):
+    mask_ratio: float = setting("Share of the patches that is hidden.", above=0, below=1)
+    decoder_heads: int = setting("Attention heads of the decoder, which is 32 wide for each.", at_least=1)
+    decoder_depth: int = setting("Its blocks.", at_least=1)
+    normalize_pixels: bool = setting("Predict each patch's pixels standardised within the patch.")
+
+
+class MAE(Method):
+    """He et al., "Masked Autoencoders Are Scalable Vision Learners", 2022.
+
+    The backbone sees a few of the patches, and a light decoder predicts the pixels of the others.
+    The loss is their mean squared error.
+    """
+
+    Config = MAEConfig
+    min_views = max_views = 1
+    needs_vit = True
+    couples_samples = False
+    backbone: VisionTransformer
+
+    def __init__(self, config: MAEConfig, backbone: Backbone, views: ViewsConfig) -> None:
+        super().__init__(config, backbone, views)
+        width = config.decoder_heads * _DECODER_HEAD_WIDTH
+        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.embed = nn.Linear(backbone.feature_dim, width)
+        self.decoder = nn.Sequential(*(Block(width, _DECODER_HEAD_WIDTH) for _ in range(config.decoder_depth)))
+        self.head = nn.Sequential(nn.LayerNorm(width, eps=1e-6), nn.Linear(width, 3 * self.backbone.patch_size**2))
+        for layer in (*self.decoder.modules(), self.embed, *self.head):
+            if isinstance(layer, nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
+
+    def encode(self, batch: Batch) -> Outputs:
+        images, keys = join_views(batch, [0])
+        grid = images.shape[-1] // self.backbone.patch_size
+        if grid < 2:
+            raise UserError("loss=mae needs views of at least 2 x 2 patches.\nTry a smaller model.patch_size.")
+        shown = max(1, int(grid**2 * (1 - self.config.mask_ratio)))
+        order = send(random_order(keys, grid**2), images.device, images.dtype)
+        features, patches = self.backbone.tokens(images, keys, visible=order[:, :shown])
+        # Attention ignores order, so the tokens stay shuffled and take their positions along.
+        positions = sincos_positions(grid, self.mask_token.shape[2], self.mask_token)[order]
+        tokens = torch.cat([self.embed(patches), self.mask_token.expand(len(batch), grid**2 - shown, -1)], dim=1)
+        decoded = self.decoder(torch.cat([self.embed(features)[:, None], tokens + positions], dim=1))
+        pixels = F.unfold(images, self.backbone.patch_size, stride=self.backbone.patch_size).transpose(1, 2)
+        return {
+            "predictions": self.head(decoded[:, 1 + shown :]),
+            "pixels": take_tokens(pixels, order[:, shown:]),
+            "features": features.detach(),
+        }
+
+    def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        pixels = outputs["pixels"]
+        if self.config.normalize_pixels:
+            centred = pixels - pixels.mean(dim=2, keepdim=True)
+            variance = centred.square().sum(dim=2, keepdim=True) / (pixels.shape[2] - 1)
+            pixels = centred * (variance + 1e-6).rsqrt()
+        return F.mse_loss(outputs["predictions"], pixels)

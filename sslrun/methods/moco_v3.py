@@ -1,0 +1,59 @@
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sslrun import comm
+from sslrun.data.batch import Batch
+from sslrun.data.config import ViewsConfig
+from sslrun.methods.base import Method, Outputs, encode_views, project
+from sslrun.methods.config import MomentumConfig
+from sslrun.methods.teacher import Teacher
+from sslrun.models.backbone import Backbone
+from sslrun.models.heads import mlp
+from sslrun.schedules import Progress
+from sslrun.settings import setting
+
+
+@dataclass
+class MoCoV3Config(MomentumConfig):
+    temperature: float = setting("Divides the cosine similarities.", above=0)
+    layers: int = setting("Of the projection head: 2 for the paper's ResNets, 3 for its ViTs.", at_least=1)
+
+
+class MoCoV3(Method):
+    """Chen et al., "An Empirical Study of Training Self-Supervised Vision Transformers", 2021.
+
+    Each view's query picks its image from the teacher's keys for the other view of the global batch.
+    The loss adds up the two cross-entropies, each times twice the temperature.
+    """
+
+    Config = MoCoV3Config
+    max_views = 2
+
+    def __init__(self, config: MoCoV3Config, backbone: Backbone, views: ViewsConfig) -> None:
+        super().__init__(config, backbone, views)
+        hidden, output = config.hidden_dim, config.output_dim
+        widths = [backbone.feature_dim, *[hidden] * (config.layers - 1), output]
+        self.head = mlp(widths, config.batch_norm, last_norm=True)
+        self.predictor = mlp([output, hidden, output], config.batch_norm, last_norm=True)
+        self.teacher = Teacher(self, ["backbone", "head"])
+
+    def encode(self, batch: Batch) -> Outputs:
+        features = encode_views(self.backbone, batch)
+        return {
+            "queries": project(nn.Sequential(self.head, self.predictor), features),
+            "keys": project(self.teacher["head"], encode_views(self.teacher["backbone"], batch)),
+            "features": features[0].detach(),
+        }
+
+    def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        queries = F.normalize(outputs["queries"], dim=2) / self.config.temperature
+        keys = comm.gather(F.normalize(outputs["keys"].detach().flip(1), dim=2))
+        images = comm.own_rows(torch.arange(len(keys), device=keys.device))
+        entropies = [F.cross_entropy(queries[:, view] @ keys[:, view].T, images) for view in range(2)]
+        return 2 * self.config.temperature * (entropies[0] + entropies[1])
+
+    def after_step(self, outputs: Outputs, progress: Progress) -> None:
+        self.teacher.follow(self, self.config, progress)

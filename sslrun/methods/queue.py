@@ -1,0 +1,36 @@
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sslrun import comm
+from sslrun.data.source import Source
+
+
+class Queue(nn.Module):
+    """The last `length` samples' unit vectors, in a ring that starts out random. Any batch size fits."""
+
+    rows: Tensor
+    position: Tensor
+
+    def __init__(self, length: int, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("rows", F.normalize(torch.randn(length, *shape), dim=-1))
+        self.register_buffer("position", torch.zeros((), dtype=torch.int64))
+
+    def push(self, own: Tensor) -> None:
+        """Takes this rank's rows of the global batch."""
+        newest = F.normalize(comm.gather(own)[-len(self.rows) :], dim=-1)
+        places = (self.position + torch.arange(len(newest), device=own.device)) % len(self.rows)
+        self.rows.index_copy_(0, places, newest)
+        self.position.copy_((places[-1] + 1) % len(self.rows))
+
+
+def fit_queue(config: Any, source: Source) -> list[str]:
+    """A longer queue would only repeat images."""
+    if config.queue_length <= len(source):
+        return []
+    warning = f"loss.queue_length={config.queue_length} is reduced to the {len(source)} training images."
+    config.queue_length = len(source)
+    return [warning]

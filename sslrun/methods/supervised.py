@@ -1,0 +1,61 @@
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sslrun.data.batch import Batch
+from sslrun.data.config import ViewsConfig
+from sslrun.data.source import NO_LABEL, Source
+from sslrun.errors import UserError
+from sslrun.methods.base import Method, Outputs, encode_views
+from sslrun.methods.config import MethodConfig
+from sslrun.models.backbone import Backbone
+from sslrun.schedules import Progress
+from sslrun.settings import probability, setting
+
+
+@dataclass
+class SupervisedConfig(MethodConfig):
+    classes: int | None = setting("Outputs of the classifier; null is the training set's classes.", at_least=2)
+    label_smoothing: float = probability("Share of the target that is spread over all classes.")
+
+
+class Supervised(Method):
+    """The baseline: a linear classifier on the features, and the cross-entropy with the labels."""
+
+    Config = SupervisedConfig
+    min_views = max_views = 1
+    couples_samples = False
+
+    def __init__(self, config: SupervisedConfig, backbone: Backbone, views: ViewsConfig) -> None:
+        super().__init__(config, backbone, views)
+        assert config.classes is not None, "`fit` comes first"
+        self.head = nn.Linear(backbone.feature_dim, config.classes)
+
+    @classmethod
+    def fit(cls, config: SupervisedConfig, source: Source) -> list[str]:
+        count = len(source.classes)
+        if count < 2:
+            raise UserError(
+                f"loss=supervised needs labels of at least two classes, and the training images have {count}.\n"
+                "Sort them into class folders, or give a file list with labels."
+            )
+        config.classes = config.classes or count
+        if config.classes < count:
+            raise UserError(f"loss.classes={config.classes} is below the data's {count} classes.\nSet it to null.")
+        unlabelled = int((source.labels == NO_LABEL).sum())
+        return [f"{unlabelled} training images have no label, and add nothing to the loss."] if unlabelled else []
+
+    def encode(self, batch: Batch) -> Outputs:
+        features = encode_views(self.backbone, batch)[0]
+        return {"logits": self.head(features), "labels": batch.labels, "features": features.detach()}
+
+    def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        # Divided by all images: the number with a label differs by rank and micro-batch.
+        return F.cross_entropy(
+            outputs["logits"],
+            outputs["labels"],
+            ignore_index=NO_LABEL,
+            reduction="none",
+            label_smoothing=self.config.label_smoothing,
+        ).mean()

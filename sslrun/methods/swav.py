@@ -1,0 +1,74 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sslrun import comm
+from sslrun.data.batch import Batch
+from sslrun.data.config import ViewsConfig
+from sslrun.data.source import Source
+from sslrun.methods.assignments import cross_view_entropy, sinkhorn
+from sslrun.methods.base import Method, Outputs, encode_views, project
+from sslrun.methods.config import ProjectorConfig
+from sslrun.methods.queue import Queue, fit_queue
+from sslrun.models.backbone import Backbone
+from sslrun.models.heads import Prototypes, mlp
+from sslrun.schedules import Progress
+from sslrun.settings import setting
+
+
+@dataclass
+class SwAVConfig(ProjectorConfig):
+    prototypes: int = setting("Clusters that the images are assigned to.", at_least=2)
+    temperature: float = setting("Divides the scores that predict the assignments.", above=0)
+    epsilon: float = setting("Divides the scores in Sinkhorn's algorithm; lower is harder.", above=0)
+    sinkhorn_iterations: int = setting("Rounds of Sinkhorn's algorithm.", at_least=1)
+    queue_length: int = setting("Earlier images that join the assignment, for small batches; 0 is none.", at_least=0)
+    queue_start_epochs: float = setting("The queue is used from this epoch on.", at_least=0)
+    freeze_epochs: float = setting("The prototypes stay as they are for this long.", at_least=0)
+
+
+class SwAV(Method):
+    """Caron et al., "Unsupervised Learning of Visual Features by Contrasting Cluster Assignments", 2020.
+
+    Each global view is assigned to prototypes so that the global batch uses them evenly, and all other views
+    predict that assignment. The prototypes are normalised as they are used, not after each step.
+    """
+
+    Config = SwAVConfig
+
+    def __init__(self, config: SwAVConfig, backbone: Backbone, views: ViewsConfig) -> None:
+        super().__init__(config, backbone, views)
+        self.head = mlp([backbone.feature_dim, config.hidden_dim, config.output_dim], config.batch_norm)
+        self.prototypes = Prototypes(config.output_dim, config.prototypes)
+        self.queue = Queue(config.queue_length, views.global_count, config.output_dim) if config.queue_length else None
+
+    @classmethod
+    def fit(cls, config: SwAVConfig, source: Source) -> list[str]:
+        return fit_queue(config, source)
+
+    def encode(self, batch: Batch) -> Outputs:
+        features = encode_views(self.backbone, batch)
+        projections = project(self.head, features)
+        # `loss` scores the queue against these, when an engine may have freed the parameter.
+        self._directions = self.prototypes.directions().detach()
+        return {
+            "scores": self.prototypes(projections),
+            "projections": projections[:, : self.views.global_count].detach(),
+            "features": features[0].detach(),
+        }
+
+    def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        config, scores = self.config, outputs["scores"]
+        pool = scores[:, : self.views.global_count].detach()
+        if self.queue is not None and progress.epochs >= config.queue_start_epochs:
+            pool = torch.cat([pool, comm.own_rows(self.queue.rows) @ self._directions.T])
+        codes = [sinkhorn(view / config.epsilon, config.sinkhorn_iterations) for view in pool.unbind(dim=1)]
+        return cross_view_entropy(torch.stack(codes, dim=1)[: len(scores)], scores / config.temperature)
+
+    def frozen(self, progress: Progress) -> tuple[str, ...]:
+        return ("prototypes.",) if progress.epochs < self.config.freeze_epochs else ()
+
+    def after_step(self, outputs: Outputs, progress: Progress) -> None:
+        if self.queue is not None:
+            self.queue.push(outputs["projections"])

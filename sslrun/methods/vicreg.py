@@ -1,0 +1,53 @@
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from sslrun import comm
+from sslrun.data.batch import Batch
+from sslrun.data.config import ViewsConfig
+from sslrun.methods.base import Method, Outputs, encode_views, project
+from sslrun.methods.config import ProjectorConfig
+from sslrun.methods.correlation import off_diagonal_squares
+from sslrun.models.backbone import Backbone
+from sslrun.models.heads import mlp
+from sslrun.schedules import Progress
+from sslrun.settings import setting
+
+
+@dataclass
+class VICRegConfig(ProjectorConfig):
+    invariance_weight: float = setting("The paper's lambda.", at_least=0)
+    variance_weight: float = setting("The paper's mu. At 0 the features collapse.", at_least=0)
+    covariance_weight: float = setting("The paper's nu.", at_least=0)
+
+
+class VICReg(Method):
+    """Bardes et al., "VICReg: Variance-Invariance-Covariance Regularization", 2022, by its Algorithm 1.
+
+    The views' projections should be equal. For each view, over the global batch, every dimension should have
+    a standard deviation of at least 1 and no covariance with another.
+    """
+
+    Config = VICRegConfig
+    max_views = 2
+
+    def __init__(self, config: VICRegConfig, backbone: Backbone, views: ViewsConfig) -> None:
+        super().__init__(config, backbone, views)
+        widths = [backbone.feature_dim, config.hidden_dim, config.hidden_dim, config.output_dim]
+        self.head = mlp(widths, config.batch_norm, last_bias=False)
+
+    def encode(self, batch: Batch) -> Outputs:
+        features = encode_views(self.backbone, batch)
+        return {"projections": project(self.head, features), "features": features[0].detach()}
+
+    def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        total = self.config.invariance_weight * F.mse_loss(*outputs["projections"].unbind(dim=1))
+        for view in comm.gather(outputs["projections"]).unbind(dim=1):
+            count, dim = view.shape
+            # A validation batch may hold one image.
+            scaled = (view - view.mean(dim=0)) / max(1, count - 1) ** 0.5
+            deviations = (scaled.square().sum(dim=0) + 1e-4).sqrt()
+            total = total + self.config.variance_weight * F.relu(1 - deviations).mean()
+            total = total + self.config.covariance_weight * off_diagonal_squares(scaled, scaled) / dim
+        return total
