@@ -9,6 +9,7 @@ import os
 os.environ.setdefault("SSLRUN_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # Some versions would ask a server on import.
 
 import gc
 import tarfile

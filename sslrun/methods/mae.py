@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
 from sslrun.data.config import ViewsConfig
-from sslrun.errors import UserError
 from sslrun.hardware import send
 from sslrun.methods.base import Method, Outputs, join_views
 from sslrun.methods.config import MethodConfig
@@ -55,8 +54,6 @@ class MAE(Method):
     def encode(self, batch: Batch) -> Outputs:
         images, keys = join_views(batch, [0])
         grid = images.shape[-1] // self.backbone.patch_size
-        if grid < 2:
-            raise UserError("loss=mae needs views of at least 2 x 2 patches.\nTry a smaller model.patch_size.")
         shown = max(1, int(grid**2 * (1 - self.config.mask_ratio)))
         order = send(random_order(keys, grid**2), images.device, images.dtype)
         features, patches = self.backbone.tokens(images, keys, visible=order[:, :shown])

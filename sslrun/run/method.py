@@ -36,6 +36,13 @@ def fit_to_data(config: Config, source: Source) -> list[str]:
 
 def outline_method(config: Config, backbone: Backbone) -> Method:
     """Without storage, for the checks before any rank starts."""
+    if method_class(config.loss.name).needs_vit:
+        side = min([config.data.size, *(config.views.stages or ())])
+        if side < 2 * backbone.smallest_side:
+            raise UserError(
+                f"loss={config.loss.name} needs global views of at least 2 x 2 patches, and {side} pixels are fewer.\n"
+                "Try a smaller model.patch_size."
+            )
     with torch.device("meta"):
         method = method_class(config.loss.name)(config.loss, backbone, config.views)
     treatments(config.optim, method)

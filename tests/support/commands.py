@@ -19,9 +19,7 @@ from tests.support.ranks import wait_for
 ROOT = Path(__file__).parents[2]
 CONFIG_DIR = ["--config-dir", str(Path(__file__).parent / "configs")]
 SMALL = ["data.size=16", "train.batch_size=12", "train.log_every=1", "eval.batch_size=8"]
-SMALL_METHOD = {"simclr": ["loss.hidden_dim=16", "loss.output_dim=8"]}
-"""Overrides that keep a method quick, where it needs any."""
-TINY = [*SMALL, "model.width=4", *SMALL_METHOD["simclr"]]
+TINY = [*SMALL, "model.width=4", "loss.hidden_dim=16", "loss.output_dim=8"]
 
 
 class Command:

@@ -8,7 +8,7 @@ from sslrun.data.loader import Loader
 from sslrun.data.sampler import StepSampler
 from sslrun.data.splits import open_splits
 from sslrun.precision import Precision
-from sslrun.run.method import build_learner
+from sslrun.run.method import build_learner, fit_to_data
 from sslrun.schedules import Progress
 from tests.support.commands import CONFIG_DIR
 
@@ -34,6 +34,7 @@ def steps_of(config, count, device="cpu"):
 
 def started_learner(config, count, device="cpu"):
     """A learner that is ready for its first step, and `count` steps for it."""
+    fit_to_data(config, open_splits(config.data).train)
     learner, steps = build_learner(config, precision_of(config, device)), steps_of(config, count, device)
     learner.backprop.rehearse(*steps[0])
     return learner, steps

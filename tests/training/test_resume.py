@@ -10,7 +10,6 @@ from sslrun.methods.table import METHODS
 from tests.support.commands import (
     CONFIG_DIR,
     SMALL,
-    SMALL_METHOD,
     TINY,
     checkpoints,
     difference,
@@ -20,6 +19,7 @@ from tests.support.commands import (
     train,
 )
 from tests.support.images import write_classes, write_image
+from tests.support.methods import for_every_method, small
 from tests.support.ranks import wait_for
 from tests.support.tensorboard import scalars, served
 
@@ -28,14 +28,19 @@ CURVES = ("train/loss", "train/lr", "train/grad_norm", "val/loss", "val/knn_top1
 
 def setting_of(images, method):
     extra = ["loss.dropout=0.2"] if method == "probe" else []
-    return [*images, *SMALL, "model.width=4", f"loss={method}", *SMALL_METHOD.get(method, []), "train.steps=8", *extra]
+    return [*images, *SMALL, *small(method), "train.steps=8", *extra]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "sharded_ddp", "fsdp"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("method", "engine"), for_every_method(["fsdp", "ddp", "sharded_ddp"], always=["probe"]))
 def test_resuming_is_bit_identical_on_three_ranks(images, method, engine):
     """The first stop comes while the probe's layer is frozen, the second in the middle of the next epoch."""
-    common = [*setting_of(images, method), f"distributed={engine}", "distributed.nproc=3", *CONFIG_DIR]
+    common = [
+        *setting_of(images, method),
+        "views.stages=[12,16]",
+        f"distributed={engine}",
+        "distributed.nproc=3",
+        *CONFIG_DIR,
+    ]
     train("run.dir=whole", *common)
     for stop in (2, 7):
         train("run.dir=broken", f"train.stop_at={stop}", *common)
@@ -64,7 +69,7 @@ def test_resuming_is_bit_identical_with_options(images, options):
     assert difference("broken", "whole") == 0
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [pytest.param(m, marks=() if m == "probe" else pytest.mark.full) for m in METHODS])
 def test_resuming_on_other_engines_and_ranks(images, method):
     common = [
         *setting_of(images, method),

@@ -1,0 +1,45 @@
+"""Settings that keep any method quick, and which combinations `make test` tries."""
+
+import dataclasses
+
+import pytest
+
+from sslrun.methods.table import METHODS
+
+_SMALL = {
+    "hidden_dim": 16,
+    "output_dim": 8,
+    "predictor_dim": 4,
+    "prototypes": 11,
+    "directions": 9,
+    "decoder_heads": 1,
+    "queue_length": 17,
+    # With five steps an epoch, each of these changes something within six steps.
+    "queue_start_epochs": 0.4,
+    "freeze_epochs": 0.5,
+    "temperature_warmup_epochs": 1,
+    "final_teacher_temperature": 0.07,
+}
+SMALL_VIT = ["model=vit_tiny", "model.width=64", "model.depth=2", "model.patch_size=4", "model.drop_path=0.3"]
+ALWAYS = ("probe", "swav")
+
+
+def small(method, vit=False):
+    """On the convnet, unless the method needs a ViT. With `vit` there is no BatchNorm anywhere."""
+    values = _SMALL | ({"batch_norm": "false"} if vit else {})
+    keys = [field.name for field in dataclasses.fields(METHODS[method].Config) if field.name in values]
+    model = SMALL_VIT if vit or METHODS[method].needs_vit else ["model.width=4"]
+    return [f"loss={method}", *(f"loss.{key}={values[key]}" for key in keys), *model]
+
+
+def for_every_method(options, always=ALWAYS, methods=None):
+    """Pairs of a method and an option. `make test` tries all options on `always`, and one on each other method."""
+    return [
+        pytest.param(
+            method,
+            option,
+            marks=() if method in always or place == number % len(options) else pytest.mark.full,
+        )
+        for number, method in enumerate(methods or METHODS)
+        for place, option in enumerate(options)
+    ]
