@@ -1,11 +1,13 @@
 import pytest
+import timm
 import torch
-from timm.optim import Lars
+from timm.optim import Lars, param_groups_layer_decay
 
 from sslrun.models.build import build_backbone
 from sslrun.models.config import ViTConfig
-from sslrun.optim.build import build_optimizer, decays, learning_rate
+from sslrun.optim.build import apply_schedules, build_optimizer, learning_rate
 from sslrun.optim.config import OptimConfig
+from sslrun.optim.groups import Treatment, decays, treatments
 from sslrun.schedules import Progress
 
 
@@ -25,10 +27,14 @@ def trained(make_optimizer):
     return weights
 
 
-def ours(name):
-    return trained(
-        lambda weights: build_optimizer(OptimConfig(name, weight_decay=0.2, trust=0.02), weights, lambda x: x)
+def built(config, weights):
+    return build_optimizer(
+        config, weights, {name: Treatment(decays(name, w)) for name, w in weights.items()}, lambda x: x
     )
+
+
+def ours(name):
+    return trained(lambda weights: built(OptimConfig(name, weight_decay=0.2, trust=0.02), weights))
 
 
 def groups_of(weights):
@@ -63,7 +69,7 @@ def test_lars_equals_its_formula():
 def test_lars_equals_timms_without_decay():
     """With decay they differ: timm bounds |g + decay * w| by the sum of the two norms."""
     config = OptimConfig("lars", weight_decay=0, trust=0.02)
-    mine = trained(lambda weights: build_optimizer(config, weights, lambda x: x))
+    mine = trained(lambda weights: built(config, weights))
     theirs = trained(lambda weights: Lars(weights.values(), momentum=0.9, trust_coeff=0.02, eps=0, always_adapt=True))
     torch.testing.assert_close(mine["conv.weight"], theirs["conv.weight"], atol=1e-12, rtol=0)
 
@@ -74,6 +80,41 @@ def test_only_the_matrices_of_a_vit_decay():
     assert [name for name, weight in network.named_parameters() if decays(name, weight)] == [
         f"{n}.weight" for n in layers
     ]
+
+
+def test_layer_decay_equals_timms():
+    backbone = build_backbone(ViTConfig("vit_tiny", depth=3), 32)
+    ours = treatments(OptimConfig(layer_decay=0.7), torch.nn.ModuleDict({"backbone": backbone}))
+    model = timm.create_model("vit_tiny_patch16_224", depth=3)
+    factors = {
+        id(w): group["lr_scale"] for group in param_groups_layer_decay(model, layer_decay=0.7) for w in group["params"]
+    }
+    theirs = {f"backbone.{name}": factors[id(w)] for name, w in model.named_parameters() if not name.startswith("head")}
+    assert {name: treatment.lr_factor for name, treatment in ours.items()} == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize("name", ["sgd", "lars"])
+def test_factors_and_the_decay_schedule_reach_each_parameter(name):
+    config = OptimConfig(name, lr=0.1, warmup_fraction=0, momentum=0, trust=1, weight_decay=0.2, final_weight_decay=0.6)
+    config.bias_lr_factor, config.constant_lr = 0.1, ["1"]
+    root = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)).double()
+    weights = dict(root.named_parameters())
+    optimizer = build_optimizer(config, weights, treatments(config, root), lambda x: x)
+    expected = {}
+    for key, rate, decay in [
+        ("0.weight", 0.05, 0.4),
+        ("0.bias", 0.005, 0),
+        ("1.weight", 0.1, 0.4),
+        ("1.bias", 0.01, 0),
+    ]:
+        weights[key].grad = torch.ones_like(weights[key])
+        update = 1 + decay * weights[key]
+        expected[key] = weights[key] - rate * update * (
+            weights[key].norm() / update.norm() if decay and name == "lars" else 1
+        )
+    assert apply_schedules(optimizer, config, 256, Progress(5, 10, 1)) == pytest.approx(0.05)
+    optimizer.step()
+    torch.testing.assert_close(weights, expected, atol=1e-12, rtol=0)
 
 
 def test_the_schedule_equals_torchs_warm_up_and_cosine():
