@@ -15,7 +15,7 @@ LAYERS = [
     {"evaluation", "interop"},
     {"training"},
     {"config", "run", "launch"},
-    {"apps", "__main__"},
+    {"apps", "__main__", "extend"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 SOURCES = sorted([*ROOT.glob("sslrun/**/*.py"), *ROOT.glob("apps/*.py")])

@@ -27,6 +27,7 @@ class BarlowTwins(Method):
     """
 
     Config = BarlowTwinsConfig
+    embedding = "projections"
     max_views = 2
 
     def __init__(self, config: BarlowTwinsConfig, backbone: Backbone, views: ViewsConfig) -> None:

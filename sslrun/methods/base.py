@@ -32,6 +32,8 @@ class Method(nn.Module, abc.ABC):
     needs_vit: ClassVar[bool] = False
     evaluated: ClassVar[str] = "backbone"
     """The submodule that is validated, evaluated and exported."""
+    embedding: ClassVar[str | None] = None
+    """The output, [n, dim] or [n, views, dim], that could collapse. The alarm watches it besides the features."""
     couples_samples: ClassVar[bool] = True
     """False when the loss is a mean of terms of one sample each, which saves a pass under accumulation."""
 

@@ -19,6 +19,7 @@ class BYOL(Method):
     """
 
     Config = MomentumConfig
+    embedding = "targets"
     max_views = 2
     couples_samples = False
 

@@ -27,6 +27,7 @@ class DINO(Method):
     """
 
     Config = DINOConfig
+    embedding = "teacher"
     evaluated = "teacher.backbone"
     couples_samples = False
     center: Tensor

@@ -39,6 +39,7 @@ class DINOv2(Method):
     """
 
     Config = DINOv2Config
+    embedding = "teacher"
     evaluated = "teacher.backbone"
     needs_vit = True
     backbone: VisionTransformer

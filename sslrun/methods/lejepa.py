@@ -35,6 +35,7 @@ class LeJEPA(Method):
     """
 
     Config = LeJEPAConfig
+    embedding = "projections"
 
     def __init__(self, config: LeJEPAConfig, backbone: Backbone, views: ViewsConfig) -> None:
         super().__init__(config, backbone, views)

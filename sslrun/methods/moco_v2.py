@@ -32,6 +32,7 @@ class MoCoV2(Method):
     """
 
     Config = MoCoV2Config
+    embedding = "keys"
     max_views = 2
     couples_samples = False
 

@@ -30,6 +30,7 @@ class MoCoV3(Method):
     """
 
     Config = MoCoV3Config
+    embedding = "keys"
     max_views = 2
 
     def __init__(self, config: MoCoV3Config, backbone: Backbone, views: ViewsConfig) -> None:

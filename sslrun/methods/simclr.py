@@ -24,6 +24,7 @@ class SimCLR(Method):
     """Chen et al., "A Simple Framework for Contrastive Learning of Visual Representations", 2020."""
 
     Config = SimCLRConfig
+    embedding = "projections"
 
     def __init__(self, config: SimCLRConfig, backbone: Backbone, views: ViewsConfig) -> None:
         super().__init__(config, backbone, views)

@@ -28,6 +28,7 @@ class SimSiam(Method):
     """
 
     Config = SimSiamConfig
+    embedding = "targets"
     max_views = 2
     couples_samples = False
 

@@ -36,6 +36,7 @@ class SwAV(Method):
     """
 
     Config = SwAVConfig
+    embedding = "projections"
 
     def __init__(self, config: SwAVConfig, backbone: Backbone, views: ViewsConfig) -> None:
         super().__init__(config, backbone, views)

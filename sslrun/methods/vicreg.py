@@ -30,6 +30,7 @@ class VICReg(Method):
     """
 
     Config = VICRegConfig
+    embedding = "projections"
     max_views = 2
 
     def __init__(self, config: VICRegConfig, backbone: Backbone, views: ViewsConfig) -> None:

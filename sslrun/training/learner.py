@@ -8,7 +8,7 @@ from torch import Tensor
 from sslrun.checkpoint.tensors import TensorReader
 from sslrun.data.batch import Batch
 from sslrun.engines.base import Engine
-from sslrun.methods.base import Method
+from sslrun.methods.base import Method, Outputs
 from sslrun.models.batchnorm import average_statistics, running_statistics
 from sslrun.optim.build import apply_schedules, build_optimizer
 from sslrun.optim.config import OptimConfig
@@ -30,6 +30,8 @@ class StepResult(NamedTuple):
     """Before clipping."""
     features: Tensor | None = None
     """Of this rank's first views, detached, if the method gives them."""
+    outputs: Outputs | None = None
+    """This rank's, detached."""
 
 
 class Learner:
@@ -55,7 +57,7 @@ class Learner:
             self.engine.share_update()
             average_statistics(self._drifting_statistics)
             self.method.after_step(outputs, progress)
-        return StepResult(loss, lr, norm, outputs.get("features"))
+        return StepResult(loss, lr, norm, outputs.get("features"), outputs)
 
     def _unscale_and_clip(self) -> Tensor:
         """Returns the norm of the whole model's gradient."""

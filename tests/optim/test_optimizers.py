@@ -90,6 +90,10 @@ def test_layer_decay_equals_timms():
         id(w): group["lr_scale"] for group in param_groups_layer_decay(model, layer_decay=0.7) for w in group["params"]
     }
     theirs = {f"backbone.{name}": factors[id(w)] for name, w in model.named_parameters() if not name.startswith("head")}
+    theirs |= {
+        "backbone.norm.weight": 1,
+        "backbone.norm.bias": 1,
+    }  # As in BEiT and DINOv2. timm counts it to the last block.
     assert {name: treatment.lr_factor for name, treatment in ours.items()} == pytest.approx(theirs)
 
 
