@@ -6,6 +6,9 @@ from tqdm import tqdm
 
 from sslrun.data.source import Decoded, Picture, Source, UnreadableImage
 
+_OVERHEAD = 512
+"""Bytes of Python objects for each image, which outweigh the pixels of tiny ones."""
+
 
 class CachedSource(Source):
     in_memory = True
@@ -39,7 +42,7 @@ def sample_shapes(source: Source) -> list[tuple[int, int]]:
 def cached_if_small(source: Source, limit_bytes: int, smallest_view: int, progress: bool = False) -> Source:
     if source.in_memory:
         return source
-    sizes = [3 * height * width for height, width in sample_shapes(source)]
+    sizes = [3 * height * width + _OVERHEAD for height, width in sample_shapes(source)]
     if sum(sizes) * len(source) >= limit_bytes * len(sizes):
         return source
     pictures, unreadable, held = {}, {}, 0
@@ -52,7 +55,7 @@ def cached_if_small(source: Source, limit_bytes: int, smallest_view: int, progre
             unreadable[index] = str(error)
             continue
         pictures[index] = Decoded(levels)
-        held += sum(pixels.nbytes for pixels in levels.values())
+        held += sum(pixels.nbytes for pixels in levels.values()) + _OVERHEAD
         if held > limit_bytes:  # The sample missed the large images.
             return source
     return CachedSource(source, pictures, unreadable)

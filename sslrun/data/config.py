@@ -6,14 +6,49 @@ from sslrun.settings import probability, setting
 SMALL_IMAGE_SIDE = 64
 """Up to this `data.size`, stems, views and optimizers default to their small-image settings."""
 
+_PATHS = {
+    "folder": "FOLDER",
+    "filelist": "LIST",
+    "catalog": "dataset_catalog.json",
+    "torchvision": "ROOT",
+    "shards": "FOLDER, or a pattern of tar files",
+    "packed": "FOLDER",
+}
+_SOURCES_OF_KEY = {
+    "labels": ("filelist",),
+    "dataset": ("catalog", "torchvision"),
+    "split": ("catalog", "torchvision"),
+    "val_split": ("catalog", "torchvision"),
+    "download": ("torchvision",),
+}
+_LIST_KEYS = ("root", "val_labels", "label_column", "encoding")
+
 
 @dataclass
 class DataConfig:
-    name: str = setting("The kind of source; `data=NAME` sets it.", "demo", choices=("demo", "folder"))
+    name: str = setting("The kind of source; `data=NAME` sets it.", "demo", choices=("demo", *_PATHS))
     path: str | None = setting("Training images.", None, operational=True, path=True)
     val_path: str | None = setting(
-        "Validation images; without them nothing is validated.", None, operational=True, path=True
+        "Validation images. A catalog, a pack or a torchvision set may bring its own.",
+        None,
+        operational=True,
+        path=True,
     )
+    root: str | None = setting(
+        "Where a list's or a catalog's relative paths start; null is its own folder.", None, operational=True, path=True
+    )
+    labels: str | None = setting("The .npy labels of a .npy list in `data.path`.", None, operational=True, path=True)
+    val_labels: str | None = setting("The same for `data.val_path`.", None, operational=True, path=True)
+    label_column: str | None = setting(
+        "A list's column of labels, by its name or from 1, or `none`; null finds it.", None, text=True
+    )
+    encoding: str | None = setting("Of a list that is not in Unicode, such as cp1252.", None, operational=True)
+    dataset: str | None = setting("The data set's name in a catalog or in torchvision.", None, text=True)
+    split: str | None = setting("Its split for training; null is the usual one.", None, text=True)
+    val_split: str | None = setting(
+        "Its split for validation; null is val, or else test.", None, operational=True, text=True
+    )
+    download: bool = setting("Fetch a torchvision set that is not in `data.path`.", False, operational=True)
     fraction: float = setting(
         "Use this share of the training images: of each class, and at least one.", 1.0, above=0, at_most=1
     )
@@ -33,13 +68,40 @@ class DataConfig:
         at_least=0,
         operational=True,
     )
+    cache_index: bool = setting(
+        "Reuse a large source's cached index while its files look unchanged; false lists them again.",
+        True,
+        operational=True,
+    )
 
     def check(self) -> None:
         if self.name == "demo" and (self.path or self.val_path):
             key = "data.path" if self.path else "data.val_path"
             raise UserError(f"{key} is set, but data=demo uses the embedded images.\nAdd data=folder.")
         if self.name != "demo" and self.path is None:
-            raise UserError(f"data={self.name} needs data.path=FOLDER.")
+            raise UserError(f"data={self.name} needs data.path={_PATHS[self.name]}.")
+        if self.name == "torchvision" and self.dataset is None:
+            raise UserError("data=torchvision needs data.dataset=NAME, such as cifar10.")
+        # With any source but a folder, the validation images may be a list.
+        for_lists = () if self.val_path and self.name != "folder" else _LIST_KEYS
+        for key, sources in (_SOURCES_OF_KEY | dict.fromkeys(for_lists, ("filelist", "catalog"))).items():
+            if getattr(self, key) and self.name not in sources:
+                raise UserError(f"data.{key} has no meaning with data={self.name}.\nIt goes with data={sources[0]}.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(f"data.encoding={self.encoding} is not a known encoding, such as cp1252.") from None
+
+
+@dataclass
+class PackConfig:
+    shorter_side: int | None = setting(
+        "Shrink larger images to this many pixels on their shorter side, as JPEG; null keeps every file as it is.",
+        None,
+        at_least=8,
+    )
+    quality: int = setting("JPEG quality of the shrunk images.", 90, at_least=1, at_most=100)
+    shard_mb: int = setting("Size of a tar file in MiB.", 1024, at_least=1)
 
 
 @dataclass

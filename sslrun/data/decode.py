@@ -1,11 +1,12 @@
 """Image files to upright 8-bit RGB."""
 
 import contextlib
+import errno
 import io
+import os
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -13,76 +14,80 @@ from PIL import ExifTags, Image
 
 from sslrun.data.source import UnreadableImage
 
+if TYPE_CHECKING:
+    from sslrun.data.tiff import Tiff
+
 # A closed list: some of Pillow's other readers hand the file to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
-EXTENSIONS = frozenset(
-    (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm")
-)
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _RETRY_PAUSES_S = (0.1, 1, 5)
+_LASTING_ERRORS = (
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EACCES,
+    errno.EPERM,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+)
 
 MAX_PIXELS = 2**28
 """Above the 200 million of the largest phone cameras. It takes the place of Pillow's lower limit."""
 Image.MAX_IMAGE_PIXELS = None
+_LARGE_FILE = 2**26
+"""From this size, a file's header is judged before the rest is read."""
 
 
 class _Facts(NamedTuple):
     size: tuple[int, int]
     """Width and height as stored."""
     orientation: int
-    plain_jpeg: bool
+    format: str
+    plain_jpeg: bool = False
+    tiff: "Tiff | None" = None
 
 
-class ImageFile:
-    """A `Picture` in a file, recognised by content."""
+class EncodedImage:
+    """A `Picture` from the bytes of a file, recognised by content."""
 
-    def __init__(self, path: str) -> None:
-        with _blaming_the_file():
-            self.content = _read(path)
-            self._stored_size, self._orientation, self._plain_jpeg = self._quick_facts() or self._facts()
-        width, height = self._stored_size
-        if width * height > MAX_PIXELS:
-            raise UnreadableImage(f"{width} x {height} pixels is above the limit of {MAX_PIXELS:,}")
-        self.shape = (width, height) if self._orientation >= 5 else (height, width)
-        self.reductions: tuple[int, ...] = (1, 2, 4, 8) if self._plain_jpeg else (1,)
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+        with blaming_the_file():
+            self._facts = facts = _within_limit(_quick_facts(content) or _facts(io.BytesIO(content)))
+        self.format = facts.format
+        width, height = facts.size
+        self.shape = (width, height) if facts.orientation >= 5 else (height, width)
+        self.reductions: tuple[int, ...] = (1, 2, 4, 8) if facts.format == "JPEG" else (1,)
 
     def pixels(self, reduction: int = 1) -> np.ndarray:
-        with _blaming_the_file():
-            return _upright(self._decode(reduction), self._orientation)
-
-    def _quick_facts(self) -> _Facts | None:
-        """For a JPEG without EXIF data, which spares Pillow's parser in Python."""
-        if self.content.startswith(b"\xff\xd8") and not _has_exif(self.content):
-            with contextlib.suppress(ValueError, KeyError):
-                height, width, colors, _ = simplejpeg.decode_jpeg_header(self.content)
-                return _Facts((width, height), 1, colors in ("YCbCr", "Gray", "RGB"))
-        return None
-
-    def _facts(self) -> _Facts:
-        header = self._header()
-        # Pillow itself turns a TIFF upright, in its size and in its pixels.
-        orientation = 1 if header.format == "TIFF" else _orientation(header)
-        # Cameras write MPO: a JPEG with further pictures appended.
-        return _Facts(header.size, orientation, header.format in ("JPEG", "MPO") and header.mode in ("RGB", "L"))
-
-    def _header(self) -> Image.Image:
-        return Image.open(io.BytesIO(self.content), formats=FORMATS)
+        with blaming_the_file():
+            return self._decode(reduction)
 
     def _decode(self, reduction: int) -> np.ndarray:
-        width, height = self._stored_size
-        if self._plain_jpeg:
+        (width, height), orientation, _, plain_jpeg, tiff = self._facts
+        if plain_jpeg:
             # The same pixels as Pillow's, without its two copies. Pillow judges whatever this refuses.
             with contextlib.suppress(ValueError):
-                return simplejpeg.decode_jpeg(
-                    self.content, min_height=-(-height // reduction), min_width=-(-width // reduction)
-                )
-        image = self._header()
+                sides = {"min_height": -(-height // reduction), "min_width": -(-width // reduction)}
+                return _upright(simplejpeg.decode_jpeg(self.content, **sides), orientation)
+        if tiff and not tiff.suits_pillow:
+            return _upright(_scaled(tiff.values(), tiff.white), orientation)
+        image = Image.open(io.BytesIO(self.content), formats=FORMATS)
         if reduction > 1:
             image.draft(None, (width // reduction, height // reduction))
-        return _to_rgb(image)
+        # Pillow itself turns a TIFF upright.
+        return _upright(_to_rgb(image), 1 if tiff else orientation)
+
+
+class ImageFile(EncodedImage):
+    def __init__(self, path: str) -> None:
+        with blaming_the_file():
+            content = retried(lambda: _read(path))
+        super().__init__(content)
 
 
 @contextlib.contextmanager
-def _blaming_the_file() -> Iterator[None]:
+def blaming_the_file() -> Iterator[None]:
     try:
         yield
     except MemoryError:
@@ -93,16 +98,59 @@ def _blaming_the_file() -> Iterator[None]:
         raise UnreadableImage(getattr(error, "strerror", None) or str(error) or repr(error)) from None
 
 
-def _read(path: str) -> bytes:
+def retried(read: Callable[[], bytes]) -> bytes:
     """Network file systems fail now and then, and a replaced image would change the run."""
     for pause in _RETRY_PAUSES_S:
         try:
-            return Path(path).read_bytes()
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
-            raise
-        except OSError:
+            return read()
+        except OSError as error:
+            if error.errno is None or error.errno in _LASTING_ERRORS:
+                raise
             time.sleep(pause)
-    return Path(path).read_bytes()
+    return read()
+
+
+def _read(path: str) -> bytes:
+    # Opening a pipe would wait for ever.
+    with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        if os.fstat(file.fileno()).st_size > _LARGE_FILE:
+            _within_limit(_facts(file))
+            file.seek(0)
+        return file.readall() or b""
+
+
+def _quick_facts(content: bytes) -> _Facts | None:
+    """For a JPEG without EXIF data, which spares Pillow's parser in Python."""
+    if not content:
+        raise ValueError("the file is empty")
+    if content.startswith(b"\xff\xd8") and not _has_exif(content):
+        with contextlib.suppress(ValueError, KeyError):
+            height, width, colors, _ = simplejpeg.decode_jpeg_header(content)
+            return _Facts((width, height), 1, "JPEG", colors in ("YCbCr", "Gray", "RGB"))
+    return None
+
+
+def _facts(file: BinaryIO) -> _Facts:
+    start = file.read(4)
+    file.seek(0)
+    if start in _TIFF_STARTS:
+        from sslrun.data.tiff import Tiff  # Most data sets can do without the import.
+
+        tiff = Tiff(file)
+        return _Facts(tiff.size, tiff.orientation, "TIFF", tiff=tiff)
+    header = Image.open(file, formats=FORMATS)
+    # Cameras write MPO: a JPEG with further pictures appended.
+    name = "JPEG" if header.format == "MPO" else str(header.format)
+    return _Facts(header.size, _orientation(header), name, name == "JPEG" and header.mode in ("RGB", "L"))
+
+
+def _within_limit(facts: _Facts) -> _Facts:
+    width, height = facts.size
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{width} x {height} pixels is above the limit of {MAX_PIXELS:,}")
+    if not width * height:
+        raise ValueError("it has no pixels")
+    return facts
 
 
 def _has_exif(jpeg: bytes) -> bool:
@@ -139,13 +187,18 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 def _to_rgb(image: Image.Image) -> np.ndarray:
     """Deep values are scaled, where Pillow would clip them. Transparent pixels show a white ground."""
     if image.mode == "F" or image.mode.startswith("I"):
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not (values.min() >= 0 and values.max() <= white):
-            raise ValueError(f"its values are not all between 0 and {white}")
-        grey = np.rint(values * (255 / white)).astype(np.uint8)
+        values, white = np.asarray(image)[..., None], 1 if image.mode == "F" else 65535
         if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        return np.stack([grey] * 3, axis=-1)
+            values = np.where(values == image.info["transparency"], white, values)
+        return _scaled(values, white)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _scaled(values: np.ndarray, white: int) -> np.ndarray:
+    """From [height, width, 1 or 3]. Values that would round to beyond black or white have an unknown scale."""
+    levels = np.rint(values * (255 / white))
+    if not (levels.min() >= 0 and levels.max() <= 255):
+        raise ValueError(f"its values are not all between 0 and {white}")
+    return levels.astype(np.uint8).repeat(3 // values.shape[-1], axis=-1)

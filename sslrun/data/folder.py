@@ -1,82 +1,68 @@
 """A folder of images: flat, nested, or with one subfolder a class."""
 
 import os
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-import numpy as np
-
-from sslrun.data.decode import EXTENSIONS, ImageFile
-from sslrun.data.source import NO_LABEL, Picture, Source
-from sslrun.errors import UserError, did_you_mean
+from sslrun.data import paths
+from sslrun.data.index import Index, Names
+from sslrun.data.labels import Labels, canonical
+from sslrun.errors import UserError
 
 
-class FolderSource(Source):
-    """An image's class is the top-level subfolder that holds it, given at least `min_classes` of them."""
+def index_folder(root: str, key: str, min_classes: int, watched: list[str]) -> Index:
+    """`key` names the folder in messages. `watched` gains the paths whose change would outdate the index."""
+    paths.require_folder(root, key, "Give a folder of images, or use data=filelist for a list or data=shards for tars.")
+    unsupported = paths.UnsupportedImages()
 
-    def __init__(self, root: str, listing: bytes, min_classes: int = 2) -> None:
-        self.root = root
-        # One string and offsets: a list of paths would be copied into each worker as its counts change.
-        self.listing = listing
-        self._ends = np.flatnonzero(np.frombuffer(listing, np.uint8) == 0)
-        folders = [_top_folder(name) for name in listing.split(b"\0")[:-1]]
-        names = {folder: _canonical(os.fsdecode(folder)) for folder in set(folders) if folder}
-        classes = sorted(set(names.values())) if len(names) >= min_classes else []
-        numbers = {name: number for number, name in enumerate(classes)}
-        labels = np.array([numbers.get(names.get(folder, ""), NO_LABEL) for folder in folders], np.int64)
-        super().__init__(labels, classes)
+    def images() -> Iterator[str]:
+        for name in walk(root, watched):
+            if paths.named_as_image(name) or (paths.lacks_extension(name) and paths.starts_as_image(f"{root}/{name}")):
+                yield name
+            else:
+                unsupported.note(name)
 
-    def name(self, index: int) -> str:
-        start = self._ends[index - 1] + 1 if index else 0
-        return os.path.join(self.root, os.fsdecode(self.listing[start : self._ends[index]]))
-
-    def open(self, index: int) -> Picture:
-        return ImageFile(self.name(index))
-
-    def content(self, index: int) -> bytes:
-        return ImageFile(self.name(index)).content
+    index = index_by_top_folder(images(), min_classes)
+    index.warnings = unsupported.warnings(key)
+    if not len(index.labels):
+        tars = any(name.endswith(".tar") for name in walk(root, []))
+        hint = " For its tar files, use data=packed or data=shards." if tars else ""
+        looked_for = f"Looked for {' '.join(sorted(paths.EXTENSIONS))}.{hint}"
+        raise UserError("\n".join([f"{key}: {root!r} holds no images.", *(index.warnings or [looked_for])]))
+    return index
 
 
-def list_images(root: str, key: str) -> bytes:
-    """The images' paths below `root`, sorted, each ended by a zero byte. `key` names the folder in errors."""
-    require_folder(root, key)
-    try:
-        names = sorted(_walk(root, "", frozenset()), key=_canonical)
-    except OSError as error:
-        raise UserError(f"{key}: cannot list {error.filename!r}: {error.strerror}.") from None
-    if not names:
-        raise UserError(f"{key}: {root!r} holds no images.\nLooked for {' '.join(sorted(EXTENSIONS))}.")
-    return os.fsencode("\0".join(names) + "\0")
+def index_by_top_folder(names: Iterable[str], min_classes: int) -> Index:
+    """An image's class is the top-level folder that holds it, given at least `min_classes` of them."""
+    labels = Labels()
+
+    def labelled() -> Iterator[str]:
+        for name in names:
+            labels.add(name[: max(0, name.find("/"))])
+            yield name
+
+    return Index(Names.of(labelled()), *labels.by_name(min_classes))
 
 
-def require_folder(root: str, key: str) -> None:
-    if os.path.isdir(root):
-        return
-    if os.path.exists(root):
-        raise UserError(f"{key}: {root!r} is a file. Give a folder of images; unpack an archive first.")
-    parent, name = os.path.split(root)
-    siblings = os.listdir(parent) if os.path.isdir(parent) and os.access(parent, os.R_OK) else []
-    raise UserError(f"{key}: the folder {root!r} does not exist.{did_you_mean(name, siblings)}")
-
-
-def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
+def walk(folder: str, watched: list[str], prefix: str = "", ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The visible files below a folder, in the order of their paths."""
     real = os.path.realpath(folder)
     if real in ancestors:  # A symbolic link that leads back up.
         return
+    watched.append(folder)
+    names = []
     with os.scandir(folder) as scan:
-        entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name != "__MACOSX"]
-    for entry in entries:
-        if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
-        elif os.path.splitext(entry.name)[1].lower() in EXTENSIONS:
-            yield prefix + entry.name
-
-
-def _top_folder(name: bytes) -> bytes:
-    folder, slash, _ = name.partition(b"/")
-    return folder if slash else b""
-
-
-def _canonical(name: str) -> str:
-    # macOS may store an accent as a separate character.
-    return unicodedata.normalize("NFC", name)
+        for entry in scan:
+            if paths.is_hidden(entry.name) or entry.name == "lost+found":
+                continue
+            if entry.is_symlink():
+                # A broken link to an image counts as one, and is reported when it is read.
+                names.append(entry.name + "/" * os.path.isdir(entry.path))
+                if not paths.named_as_image(entry.name):  # It may come to lead to a folder.
+                    watched.append(entry.path)
+            elif entry.is_dir() or entry.is_file():
+                names.append(entry.name + "/" * entry.is_dir())
+    for name in sorted(sorted(names), key=canonical):
+        if name.endswith("/"):
+            yield from walk(os.path.join(folder, name[:-1]), watched, prefix + name, ancestors | {real})
+        else:
+            yield prefix + name

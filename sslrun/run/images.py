@@ -7,8 +7,10 @@ from sslrun import comm
 from sslrun.checkpoint.manifest import Manifest
 from sslrun.config.schema import Config
 from sslrun.data.cache import CachedSource, sample_shapes
+from sslrun.data.config import DataConfig
 from sslrun.data.fingerprint import fingerprint, same_data
-from sslrun.data.splits import Splits, open_splits
+from sslrun.data.source import Source, UnreadableImage
+from sslrun.data.splits import Splits, current_listing, open_splits, read_listing
 from sslrun.errors import UserError
 from sslrun.monitor.skipped import too_many_unreadable
 from sslrun.run_folder import RunFolder, index_name
@@ -17,24 +19,48 @@ from sslrun.run_folder import RunFolder, index_name
 def open_data(config: Config, folder: RunFolder, previous: Manifest | None) -> tuple[Splits, dict[str, Any], bool]:
     """The images, their description for the manifest, and whether they are the previous checkpoint's."""
     before = previous["data"] if previous else {}
-    stored = folder.stored_index(before["index"]) if before.get("index") and not config.run.accept_changes else None
-    splits = open_splits(config.data, stored)
-    index = splits.listing and index_name(splits.listing)
-    if previous and before["index"] == index and same_data(previous["data"], fingerprint(splits.train)):
-        if stored and config.data.path != previous["config"]["data"]["path"]:
-            count = len(open_splits(config.data).train)
-            if count != len(splits.train):
-                splits.warnings.append(
-                    f"The new data.path holds {count} images. The run keeps to its own {len(splits.train)}; "
-                    "run.accept_changes=true would use the folder as it is now."
-                )
-        return splits, before, True
-    if stored:
-        splits = open_splits(config.data)
+    stored = folder.stored_index(before["index"]) if before.get("index") else None
+    if previous and stored and not config.run.accept_changes:
+        splits = open_splits(config.data, stored)
+        if splits.listing == stored and same_data(previous["data"], fingerprint(splits.train)):
+            # Listing a large folder again would delay every restart.
+            if config.data.name != "folder" or config.data.path != previous["config"]["data"]["path"]:
+                splits.warnings += _departures(config.data, stored)
+            return splits, before, True
+    splits = open_splits(config.data)
     for key, source in (("data.path", splits.train), ("data.val_path", splits.val)):
         if source is not None and not sample_shapes(source):
-            raise UserError(f"{key}: none of the sampled images is readable, such as {source.name(0)!r}.")
-    return splits, {**fingerprint(splits.train), "index": splits.listing and index_name(splits.listing)}, False
+            raise UserError(f"{key}: none of the sampled images is readable, such as {_first_fault(source)}.")
+    if stored and splits.listing and read_listing(stored).same_images(read_listing(splits.listing)):
+        splits.listing = stored
+    index, now = splits.listing and index_name(splits.listing), fingerprint(splits.train)
+    if previous and before["index"] == index and same_data(previous["data"], now):
+        return splits, before, True
+    return splits, {**now, "index": index}, False
+
+
+def _departures(data: DataConfig, stored: bytes) -> list[str]:
+    """How the source differs from the index that the run keeps to."""
+    own = read_listing(stored)
+    try:
+        now = read_listing(current_listing(data))
+    except UserError as error:
+        return [f"{str(error).splitlines()[0]} The run keeps to its own {len(own.labels)} images."]
+    if now.same_images(own):
+        return []
+    other = ", with other names or labels" if len(now.labels) == len(own.labels) else ""
+    return [
+        f"data.path now holds {len(now.labels)} images{other}. The run keeps to its own {len(own.labels)}; "
+        "run.accept_changes=true would use the data as it is now."
+    ]
+
+
+def _first_fault(source: Source) -> str:
+    try:
+        source.open(0)
+    except UnreadableImage as error:
+        return f"{source.name(0)!r}: {error}"
+    return repr(source.name(0))
 
 
 def load_small_data(config: Config, splits: Splits) -> None:

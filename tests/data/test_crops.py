@@ -7,11 +7,11 @@ from scipy import stats
 from torchvision.transforms import RandomResizedCrop
 
 from sslrun.data.cache import cached_if_small
-from sslrun.data.config import ViewsConfig
+from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.data.crops import Box, Cropper, center_box, random_boxes, resized_crop
 from sslrun.data.decode import ImageFile
-from sslrun.data.folder import FolderSource, list_images
 from sslrun.data.sampler import samples_at
+from sslrun.data.splits import open_splits
 from sslrun.errors import UserError
 from sslrun.seeding import derive
 from tests.support.images import write_image
@@ -51,7 +51,7 @@ def test_the_centre_crop():
 def photos(tmp_path):
     for index, side in enumerate([20, 70, 133, 301, 640, 97]):
         write_image(tmp_path / f"{index}.jpg", side, side * 5 // 4, seed=index)
-    return FolderSource(str(tmp_path), list_images(str(tmp_path), "data.path"))
+    return open_splits(DataConfig("folder", str(tmp_path))).train
 
 
 def crops_of(source, indices, replace=True, epoch=0):

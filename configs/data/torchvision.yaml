@@ -1,0 +1,2 @@
+name: torchvision
+size: 32

@@ -1,0 +1,150 @@
+"""A list of image files: text, a table, or VISSL's .npy pair."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from sslrun.data import paths
+from sslrun.data.config import DataConfig
+from sslrun.data.index import Index, Names
+from sslrun.data.labels import Labels
+from sslrun.data.table import Table
+from sslrun.errors import UserError
+
+_DRIVE = re.compile(r"[A-Za-z]:/")
+_NPY_CHUNK = 2**16
+
+
+def list_root(path: str, config: DataConfig) -> str:
+    return config.root or os.path.dirname(path)
+
+
+def index_list(path: str, labels_path: str | None, key: str, config: DataConfig, watched: list[str]) -> Index:
+    paths.require_file(path, key, "Give a list of images, or use data=folder.")
+    if config.root:
+        paths.require_folder(config.root, "data.root")
+    watched.append(path)
+    finder = _Finder(list_root(path, config), key, root_given=config.root is not None)
+    warnings: list[str] = []
+    with open(path, "rb") as file:
+        start = file.read(6)
+    if start == b"\x93NUMPY":
+        if labels_path is None and path.endswith("_images.npy"):  # As VISSL's scripts name a pair.
+            watched.append(sibling := path.removesuffix("images.npy") + "labels.npy")
+            labels_path = sibling if os.path.exists(sibling) else None
+        watched += [labels_path] if labels_path else []
+        rows = _npy_rows(path, labels_path, key, finder)
+    elif start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")) or paths.starts_as_image(path):
+        raise UserError(f"{key}: {path!r} is not a text file.\nSave the list as CSV, or as one path a line.")
+    elif labels_path:
+        raise UserError(f"{key}: a file of labels goes only with a .npy list.\nPut the labels in a column of {path!r}.")
+    else:
+        table = Table(path, key, config.encoding, config.label_column, finder.resolve)
+        finder.settle(table.first_paths())
+        rows, warnings = table.rows(), table.warnings
+    labels = Labels()
+
+    def names() -> Iterator[str]:
+        for name, label in rows:
+            labels.add(label)
+            yield finder.name(name)
+
+    index = Index(Names.of(names()), *labels.by_value())
+    index.warnings = finder.warnings + warnings + _doubts_about(index, key)
+    return index
+
+
+class _Finder:
+    """From paths as they are written to the files here."""
+
+    def __init__(self, root: str, key: str, root_given: bool) -> None:
+        self._root, self._key, self._root_given = root, key, root_given
+        self._prefix = ""
+        self.warnings: list[str] = []
+
+    def name(self, written: str) -> str:
+        name = written.replace("\\", "/").removeprefix(self._prefix).removeprefix("./")
+        if name.startswith("~/"):
+            return os.path.expanduser(name)
+        if name.isascii():
+            return name
+        # A list and a file system may spell an accent differently.
+        forms = dict.fromkeys((name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)))
+        return next(filter(self._exists, forms), name) if len(forms) > 1 else name
+
+    def resolve(self, written: str) -> str | None:
+        """The file's path, if there is one."""
+        name = self.name(written)
+        name = name.removeprefix(self._foreign_prefix(name))
+        return os.path.join(self._root, name) if self._exists(name) else None
+
+    def settle(self, first: list[str]) -> None:
+        """Refuses a list whose first files are all missing, and learns what `data.root` stands for."""
+        names = [self.name(written) for written in first]
+        if any(map(self._exists, names)):
+            return
+        if prefixes := list(filter(None, map(self._foreign_prefix, names))):
+            self._prefix = min(prefixes, key=len)
+            self.warnings.append(f"{self._key}: reading the list's {self._prefix!r} as {self._root!r}.")
+            return
+        if not names:
+            raise UserError(f"{self._key}: the list names no images.\nGive one path a row, with its extension.")
+        looked_for = names[0] if _DRIVE.match(names[0]) else os.path.join(self._root, names[0])
+        raise UserError(
+            f"{self._key}: none of the list's first {len(names)} files exists, such as {looked_for!r}.\n"
+            "Set data.root to the folder at which its paths start."
+        )
+
+    def _foreign_prefix(self, name: str) -> str:
+        """The shortest start of another machine's absolute path that the root can stand for."""
+        if (_DRIVE.match(name) or (self._root_given and name.startswith("/"))) and not self._exists(name):
+            for slash in re.finditer("/+", name):
+                if self._exists(name[slash.end() :]):
+                    return name[: slash.end()]
+        return ""
+
+    def _exists(self, name: str) -> bool:
+        return os.path.isfile(os.path.join(self._root, name))
+
+
+def _npy_rows(path: str, labels_path: str | None, key: str, finder: _Finder) -> Iterable[tuple[str, str]]:
+    names = _column(path, key)
+    if names.dtype.kind not in "US":
+        raise UserError(f"{key}: {path!r} holds {names.dtype} numbers, and not paths.")
+    finder.settle(list(_texts(names[:100])))
+    if labels_path is None:
+        return ((name, "") for name in _texts(names))
+    paths.require_file(labels_path, f"the labels of {key}", "Give a .npy file.")
+    labels = _column(labels_path, f"the labels of {key}")
+    if len(labels) != len(names):
+        raise UserError(f"{key}: {path!r} has {len(names):,} paths, and {labels_path!r} has {len(labels):,} labels.")
+    return zip(_texts(names), _texts(labels), strict=True)
+
+
+def _column(path: str, key: str) -> np.ndarray:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError) as error:
+        raise UserError(
+            f"{key}: {path!r} is not a plain .npy array: {str(error).rstrip('.')}.\n"
+            "Save it with np.save(path, np.array(values, dtype=str))."
+        ) from None
+    if array.ndim == 0 or array.size != len(array):
+        raise UserError(f"{key}: {path!r} has the shape {array.shape}.\nGive one value for each image.")
+    return array.reshape(-1)
+
+
+def _texts(array: np.ndarray) -> Iterator[str]:
+    for start in range(0, len(array), _NPY_CHUNK):
+        yield from map(os.fsdecode if array.dtype.kind == "S" else str, array[start : start + _NPY_CHUNK].tolist())
+
+
+def _doubts_about(index: Index, key: str) -> list[str]:
+    spellings: dict[str, str] = {}
+    for name in index.classes:
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            return [f"{key}: the labels {other!r} and {name!r} differ only in case, and count as two classes."]
+    return []

@@ -1,0 +1,107 @@
+"""The list of a source's images, in a few arrays.
+
+Python objects for millions of images would take gigabytes, and each worker would come to copy them as it changed
+their reference counts.
+"""
+
+import io
+import itertools
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+FORMAT = 1
+
+MEMBER = np.dtype([("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("stamp", "<u4")])
+"""Where an image's bytes lie in a tar file, and a checksum of its header there."""
+
+_BLOCK = 128
+
+
+class DamagedIndex(Exception):
+    """The message gives the reason."""
+
+
+class Names:
+    """File names, compressed in blocks. Neighbours have so much in common that a name takes a few bytes."""
+
+    def __init__(self, blocks: np.ndarray, starts: np.ndarray) -> None:
+        self.blocks, self.starts = blocks, starts
+        self._latest: tuple[int, list[bytes]] = (-1, [])
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> "Names":
+        names, blocks, starts = iter(names), bytearray(), [0]
+        while block := list(itertools.islice(names, _BLOCK)):
+            blocks += zlib.compress(os.fsencode("\0".join(block)))
+            starts.append(len(blocks))
+        return cls(np.frombuffer(blocks, np.uint8), np.array(starts, np.int64))
+
+    def __getitem__(self, index: int) -> str:
+        number, position = divmod(index, _BLOCK)
+        if (latest := self._latest)[0] != number:
+            latest = self._latest = (number, self._block(number))
+        return os.fsdecode(latest[1][position])
+
+    def __iter__(self) -> Iterator[str]:
+        for number in range(len(self.starts) - 1):
+            yield from map(os.fsdecode, self._block(number))
+
+    def _block(self, number: int) -> list[bytes]:
+        return zlib.decompress(self.blocks[self.starts[number] : self.starts[number + 1]].data).split(b"\0")
+
+
+@dataclass
+class Index:
+    names: Names
+    """Relative to the source's root where they can be, so that the data may move."""
+    labels: np.ndarray
+    classes: list[str]
+    warnings: list[str] = field(default_factory=list)
+    shards: list[str] = field(default_factory=list)
+    members: np.ndarray = field(default_factory=lambda: np.empty(0, MEMBER))
+
+    def same_images(self, other: "Index") -> bool:
+        return (
+            (self.classes, self.shards) == (other.classes, other.shards)
+            and np.array_equal(self.labels, other.labels)
+            and np.array_equal(self.members, other.members)
+            # Equal names may be compressed differently by another zlib.
+            and (np.array_equal(self.names.blocks, other.names.blocks) or all(map(str.__eq__, self.names, other.names)))
+        )
+
+    def to_bytes(self) -> bytes:
+        header = {"format": FORMAT, "classes": self.classes, "warnings": self.warnings, "shards": self.shards}
+        file = io.BytesIO()
+        np.savez(
+            file,
+            header=np.frombuffer(json.dumps(header).encode(), np.uint8),
+            blocks=self.names.blocks,
+            starts=self.names.starts,
+            labels=self.labels.astype(np.min_scalar_type(-1 - len(self.classes))),
+            members=self.members,
+        )
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Index":
+        if not is_index(content):
+            raise DamagedIndex("it is not an index")
+        try:
+            with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+                header = json.loads(arrays["header"].tobytes())
+                if header["format"] != FORMAT:
+                    raise DamagedIndex(f"it has format {header['format']}, which needs a newer sslrun")
+                names, labels = Names(arrays["blocks"], arrays["starts"]), arrays["labels"].astype(np.int64)
+                return cls(names, labels, header["classes"], header["warnings"], header["shards"], arrays["members"])
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
+            raise DamagedIndex(f"it is damaged ({error})") from None
+
+
+def is_index(content: bytes) -> bool:
+    return content.startswith(b"PK\3\4")

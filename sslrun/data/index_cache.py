@@ -1,0 +1,66 @@
+"""Keeps the indexes of large sources between commands, for as long as what they were made from is unchanged."""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from sslrun import __version__
+from sslrun.data.index import FORMAT, Index
+from sslrun.files import write_atomically
+
+MIN_IMAGES = 10_000
+"""Fewer are listed again at once."""
+SETTLED_S = 2
+"""File times are coarse: what has only just changed may change again without a trace."""
+
+Builder = Callable[[list[str]], Index]
+"""Adds to the list each file and folder that it relies on."""
+
+
+def cached_index(identity: str, build: Builder, trust: bool = True) -> bytes:
+    """`identity` holds all that `build` depends on besides the files. Without `trust` the entry is made anew."""
+    digest = hashlib.sha256(f"{__version__} {FORMAT} {identity}".encode(errors="backslashreplace")).hexdigest()
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    entry = Path(home, "sslrun", "index", digest[:32])
+    if trust and (content := _load(entry)):
+        return content
+    start = time.time()
+    watched: list[str] = []
+    index = build(watched)
+    content = index.to_bytes()
+    # A cache that cannot be written only costs time.
+    with contextlib.suppress(OSError):
+        entry.unlink(missing_ok=True)
+        if len(index.labels) >= MIN_IMAGES:
+            state, changed = _state(watched)
+            if changed < start - SETTLED_S:
+                header = json.dumps({"watched": watched, "state": state, "crc": zlib.crc32(content)})
+                entry.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+                write_atomically(entry, header.encode() + b"\n" + content)
+    return content
+
+
+def _load(entry: Path) -> bytes | None:
+    with contextlib.suppress(OSError, ValueError, KeyError), open(entry, "rb") as file:
+        header = json.loads(file.readline())
+        if _state(header["watched"])[0] == header["state"] and zlib.crc32(content := file.read()) == header["crc"]:
+            return content
+    return None
+
+
+def _state(watched: list[str]) -> tuple[str, float]:
+    """A digest of the paths' sizes and times, and when the last of them changed."""
+    digest, changed = hashlib.sha256(), 0.0
+    for path in watched:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            # Copying programs restore the time of modification, but none can set back the time of change.
+            digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
+            changed = max(changed, status.st_ctime)
+        digest.update(b";")
+    return digest.hexdigest(), changed

@@ -1,0 +1,77 @@
+"""From labels as they are written to class numbers."""
+
+import array
+import re
+import unicodedata
+
+import numpy as np
+
+from sslrun.data.source import NO_LABEL, Source
+
+_LARGEST_KEPT = 100_000
+"""Whole numbers beyond this are identifiers, and not positions in a list of classes."""
+_MISSING = {"", "n/a", "#n/a", "nan", "null"}
+_MISSING_NUMBER = {"na", "none", "-", "?"}
+
+
+class Labels:
+    """Collects one text an image; the empty text is no label."""
+
+    def __init__(self) -> None:
+        self._codes: dict[str, int] = {}
+        self._images = array.array("i")
+
+    def add(self, text: str) -> None:
+        self._images.append(self._codes.setdefault(text, len(self._codes)))
+
+    def by_name(self, min_classes: int = 1) -> tuple[np.ndarray, list[str]]:
+        """The images' labels, and the classes in sorted order."""
+        texts = [canonical(text) for text in self._codes]
+        classes = sorted(set(texts) - {""})
+        return self._numbered(texts, classes if len(classes) >= min_classes else [])
+
+    def by_value(self) -> tuple[np.ndarray, list[str]]:
+        """Like `by_name`, but whole numbers are their own labels, and negative ones mean none."""
+        texts = [canonical(text.strip()) for text in self._codes]
+        texts = ["" if text.lower() in _MISSING else text for text in texts]
+        numbers = {text: _whole_number(text) for text in texts if text and text.lower() not in _MISSING_NUMBER}
+        if None in numbers.values():
+            return self._numbered(texts, sorted(set(texts) - {""}))
+        used = sorted({number for number in numbers.values() if number is not None and number >= 0})
+        classes = range(used[-1] + 1) if used and used[-1] < _LARGEST_KEPT else used
+        return self._numbered([str(numbers.get(text)) for text in texts], list(map(str, classes)))
+
+    def _numbered(self, texts: list[str], classes: list[str]) -> tuple[np.ndarray, list[str]]:
+        return _positions(texts, classes)[np.frombuffer(self._images, np.intc)], classes
+
+
+def match_classes(val: Source, classes: list[str]) -> list[str]:
+    """Renumber the validation labels by class name, and say which images kNN cannot score."""
+    # The extra entry is where NO_LABEL, as index -1, finds itself.
+    renumbered = np.append(_positions(val.classes, classes), NO_LABEL)
+    unknown = [val.classes[label] for label in np.unique(val.labels) if label != NO_LABEL == renumbered[label]]
+    val.labels, val.classes = renumbered[val.labels], classes
+    left_out = int((val.labels == NO_LABEL).sum())
+    if not left_out or not (classes or len(unknown) > 1):
+        return []
+    examples = f" (such as {', '.join(map(repr, unknown[:3]))})" if unknown else ""
+    return [
+        f"kNN leaves out {left_out} of {len(val)} validation images: they are not in a class "
+        f"that the training set has{examples}."
+    ]
+
+
+def canonical(name: str) -> str:
+    # macOS may store an accent as a separate character.
+    return unicodedata.normalize("NFC", name)
+
+
+def _positions(texts: list[str], classes: list[str]) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(classes)}
+    return np.array([numbers.get(text, NO_LABEL) for text in texts], np.int64)
+
+
+def _whole_number(text: str) -> int | None:
+    """A column with gaps is often saved as 3.0, or as 3,0."""
+    match = re.fullmatch(r"([+-]?[0-9]{1,18})([.,]00?|\.0{4,})?", text)
+    return int(match[1]) if match else None

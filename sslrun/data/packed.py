@@ -1,0 +1,89 @@
+"""A pack: WebDataset shards with a ready index, in `train/` and perhaps `val/`."""
+
+import os
+import tarfile
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from sslrun.data import paths
+from sslrun.data.index import MEMBER, DamagedIndex, Index, Names
+from sslrun.data.source import NO_LABEL, Source
+from sslrun.data.stored import TAR_HEADER, header_stamp
+from sslrun.errors import UserError
+from sslrun.files import flush_to_disk, write_atomically
+
+INDEX_FILE = "index.npz"
+
+
+def packed_split(path: str, split: str) -> str | None:
+    """The folder of this split inside a pack."""
+    folder = os.path.join(path, split)
+    return folder if os.path.isfile(os.path.join(folder, INDEX_FILE)) else None
+
+
+def read_pack_index(folder: str, key: str) -> bytes:
+    paths.require_folder(folder, key, "Give the folder that `sslrun pack` wrote, or use data=shards.")
+    path = Path(folder, INDEX_FILE)
+    if not path.exists():
+        raise UserError(
+            f"{key}: {folder!r} is not a finished pack.\n"
+            "Make one with `sslrun pack`, or use data=shards for other tar files and data=folder for images."
+        )
+    try:
+        index = Index.from_bytes(content := path.read_bytes())
+    except DamagedIndex as error:
+        raise UserError(f"{key}: cannot use {str(path)!r}: {error}.\nCopy it again, or pack again.") from None
+    ends = np.zeros(len(index.shards), np.uint64)
+    np.maximum.at(ends, index.members["shard"], index.members["offset"] + index.members["size"])
+    for shard, end in zip(index.shards, ends, strict=True):
+        if not path.with_name(shard).is_file() or path.with_name(shard).stat().st_size < end:
+            raise UserError(f"{key}: {str(path.with_name(shard))!r} is missing or cut short.\nCopy it again.")
+    return content
+
+
+class PackWriter:
+    """Writes one split. Its index keeps the source's names and classes."""
+
+    def __init__(self, folder: Path, source: Source, shard_bytes: int) -> None:
+        self._folder, self._source, self._shard_bytes = folder, source, shard_bytes
+        self._members = np.zeros(len(source), MEMBER)
+        self._file: BinaryIO | None = None
+        self.shards: list[str] = []
+        folder.mkdir()
+
+    def add(self, index: int, content: bytes, extension: str) -> None:
+        """In rising order of the source's indices."""
+        if self._file is None or self._file.tell() + len(content) > self._shard_bytes:
+            self.close_shard()
+            self.shards.append(f"{len(self.shards):06}.tar")
+            self._file = open(self._folder / self.shards[-1], "wb")  # noqa: SIM115
+        offset = self._file.tell() + TAR_HEADER
+        stamp = _append(self._file, f"{index:09}.{extension}", content)
+        self._members[index] = (len(self.shards) - 1, offset, len(content), stamp)
+        if (label := self._source.labels[index]) != NO_LABEL:
+            _append(self._file, f"{index:09}.cls", str(label).encode())
+
+    def close_shard(self) -> None:
+        if self._file is not None:
+            with self._file as file:
+                self._file = None
+                file.write(bytes(2 * TAR_HEADER))
+            flush_to_disk(self._folder / self.shards[-1])
+
+    def finish(self) -> None:
+        self.close_shard()
+        source, kept = self._source, np.flatnonzero(self._members["offset"])
+        names = Names.of(source.name(int(index)) for index in kept)
+        index = Index(names, source.labels[kept], source.classes, [], self.shards, self._members[kept])
+        write_atomically(self._folder / INDEX_FILE, index.to_bytes())
+
+
+def _append(file: BinaryIO, name: str, content: bytes) -> int:
+    """Returns the header's stamp. A TarFile would keep an object for each member."""
+    entry = tarfile.TarInfo(name)
+    entry.size = len(content)
+    header = entry.tobuf(tarfile.USTAR_FORMAT)
+    file.writelines((header, content, bytes(-len(content) % TAR_HEADER)))
+    return header_stamp(header)

@@ -1,0 +1,76 @@
+"""Sources that an index describes: images in files of their own, or inside tar files."""
+
+import os
+import zlib
+
+from sslrun.data.decode import EncodedImage, ImageFile, blaming_the_file, retried
+from sslrun.data.index import Index
+from sslrun.data.source import Picture, Source
+
+TAR_HEADER = 512
+_OPEN_SHARDS = 256
+
+
+class FileSource(Source):
+    def __init__(self, root: str, index: Index) -> None:
+        super().__init__(index.labels, index.classes)
+        self._root, self._names = root, index.names
+
+    def name(self, index: int) -> str:
+        return os.path.join(self._root, self._names[index])
+
+    def open(self, index: int) -> Picture:
+        return ImageFile(self.name(index))
+
+    def content(self, index: int) -> bytes:
+        return ImageFile(self.name(index)).content
+
+
+class ShardSource(FileSource):
+    """Each image is one read at a known offset. Shards stay open, which spares a network file system's server."""
+
+    def __init__(self, root: str, index: Index, names_root: str) -> None:
+        super().__init__(names_root, index)
+        self._shards, self._members = [os.path.join(root, shard) for shard in index.shards], index.members
+        self._descriptors = _Descriptors()
+
+    def open(self, index: int) -> Picture:
+        return EncodedImage(self.content(index))
+
+    def content(self, index: int) -> bytes:
+        shard, offset, size, stamp = self._members[index].item()
+        with blaming_the_file():
+            entry = retried(lambda: self._descriptors.read(self._shards[shard], offset - TAR_HEADER, TAR_HEADER + size))
+            if len(entry) < TAR_HEADER + size or header_stamp(entry) != stamp:
+                raise ValueError(f"{os.path.basename(self._shards[shard])} has changed since it was indexed")
+        return entry[TAR_HEADER:]
+
+
+def header_stamp(header: bytes) -> int:
+    """Of a tar header's name and size: an index must not read another image from a shard that was written again."""
+    return zlib.crc32(header[:100] + header[124:136])
+
+
+class _Descriptors:
+    """`pread` has no position, so forked workers can share them."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, int] = {}
+
+    def read(self, path: str, offset: int, size: int) -> bytes:
+        if path not in self._open:
+            if len(self._open) >= _OPEN_SHARDS:
+                os.close(self._open.popitem()[1])
+            self._open[path] = os.open(path, os.O_RDONLY)
+        try:
+            return os.pread(self._open[path], size, offset)
+        except OSError:  # Such as a stale handle, which only opening again cures.
+            os.close(self._open.pop(path))
+            raise
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # A spawned process opens its own.
+
+    def __del__(self) -> None:
+        for descriptor in self._open.values():
+            os.close(descriptor)

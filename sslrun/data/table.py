@@ -1,0 +1,223 @@
+"""Reads paths and labels from text or CSV, as people and spreadsheets save it.
+
+The layout is not guessed from the look of the text: it is the one under which the first lines name most files that
+exist.
+"""
+
+import csv
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from sslrun.data import paths
+from sslrun.errors import UserError, did_you_mean
+
+_HEAD_LINES = 200
+_LONGEST_LINE = 2**20
+_PATH_HEADERS = ("path", "filepath", "imagepath", "image", "img", "file", "filename", "imagename", "name")
+_LABEL_HEADERS = ("label", "labels", "class", "target", "category", "classname", "labelname", "classid", "labelid")
+_NEVER_LABELS = ("", "id", "index", "unnamed0", "split", "caption", "text", "width", "height", "size", "url", "date")
+_PADDING = " \t\r\n\xa0\ufeff\u200b\x1a"
+
+_EXTENSION = f"(?:{'|'.join(map(re.escape, paths.EXTENSIONS))})"
+_PATH_AND_LABEL = re.compile(rf"""(["'])(.+?)\1(?:\s+(.*))?|(.+{_EXTENSION})\s+(.+)|(.+\S)\s+(-?\d+)""", re.IGNORECASE)
+_SWALLOWED_ROW = re.compile(rf"[\r\n].*{_EXTENSION}\b", re.IGNORECASE)
+
+Row = tuple[int, list[str]]
+"""A line number and its cells."""
+
+
+class _Layout(NamedTuple):
+    delimiter: str | None
+    """None is text: a path, and perhaps a label after a space."""
+    column: int
+
+
+class Table:
+    def __init__(
+        self, path: str, key: str, encoding: str | None, label_column: str | None, resolve: Callable[[str], str | None]
+    ) -> None:
+        """`resolve` gives the file that a cell names, if it exists."""
+        self._path, self._key, self._encoding, self._resolve = path, key, encoding, resolve
+        self.warnings: list[str] = []
+        head = list(itertools.islice((line for line in self._lines() if line.strip(_PADDING + ',;"')), _HEAD_LINES))
+        self._delimiter, self._column = self._choose_layout(head)
+        rows = [cells for _, cells in _split(head, self._delimiter)]
+        self._body = [cells for cells in rows if self._names_image(self._path_of(cells))]
+        self._header = self._find_header(rows[: rows.index(self._body[0])] if self._body else [])
+        self._width = max(_used_width(self._header), self._usual_width())
+        self._prefer_named_path_column()
+        self._label_column = self._named_column(label_column) if label_column else self._likely_label_column()
+
+    def first_paths(self) -> list[str]:
+        return [self._path_of(cells) for cells in self._body]
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        """Each image's path and label."""
+        # Where files have no extensions as a rule, looking into each would take too long.
+        unnamed = 2 * sum(map(paths.named_as_image, self.first_paths())) < len(self._body)
+        started, strays, first_stray = False, 0, ""
+        for line, cells in self._checked(_split(self._lines(), self._delimiter)):
+            name = self._path_of(cells)
+            if self._names_image(name) or (unnamed and started and name and cells != self._header):
+                started = True
+                yield name, self._label_of(line, cells)
+            elif started and any(cells) and cells != self._header and not cells[0].startswith("#"):
+                strays, first_stray = strays + 1, first_stray or f"line {line}: {(name or ' '.join(cells))[:80]!r}"
+        if strays:
+            self.warnings.append(f"{self._key}: passed over {strays:,} rows that name no image, such as {first_stray}.")
+
+    def _lines(self) -> Iterator[str]:
+        with open(self._path, "rb") as raw:
+            encoding = self._encoding or json.detect_encoding(raw.read(4))
+        errors = "surrogateescape" if self._encoding else "strict"
+        try:
+            with open(self._path, encoding=encoding, errors=errors, newline="") as file:
+                while line := file.readline(_LONGEST_LINE):
+                    if "\0" in line or len(line) == _LONGEST_LINE:
+                        raise UserError(f"{self._key}: {self._path!r} is not a list with one image a line.")
+                    yield line
+        except UnicodeDecodeError as error:
+            before = error.object[max(0, error.start - 40) : error.start].splitlines()[-1:]
+            raise UserError(
+                f"{self._key}: {self._path!r} is not in UTF-8, after {b''.join(before).decode(errors='replace')!r}.\n"
+                'Save it as "CSV UTF-8", or name its encoding, as in data.encoding=cp1252.'
+            ) from None
+
+    def _choose_layout(self, head: list[str]) -> _Layout:
+        scores: dict[_Layout, tuple[int, int]] = {}
+        for delimiter in ("\t", ",", ";", "|", None, " "):  # The first wins a tie.
+            try:
+                rows = [cells for _, cells in _split(head, delimiter)]
+            except csv.Error:
+                continue
+            columns = list(itertools.zip_longest(*rows, fillvalue=""))
+            if delimiter and not any(len(cells) > 1 and any(map(self._names_image, cells)) for cells in rows):
+                continue
+            for number, cells in enumerate(columns if delimiter else columns[:1]):
+                named = sum(map(paths.named_as_image, cells))
+                found = sum(bool(cell and self._resolve(cell)) for cell in (cells if named else cells[:20]))
+                scores[_Layout(delimiter, number)] = (found, named)
+        return max(scores, key=scores.__getitem__, default=_Layout(None, 0))
+
+    def _names_image(self, cell: str) -> bool:
+        if paths.named_as_image(cell):
+            return not cell.startswith("#") or self._resolve(cell) is not None
+        return bool(cell and (path := self._resolve(cell)) and paths.starts_as_image(path))
+
+    def _path_of(self, cells: list[str]) -> str:
+        return cells[self._column] if self._column < len(cells) else ""
+
+    def _label_of(self, line: int, cells: list[str]) -> str:
+        if any(cells[self._width :]) and self._delimiter:
+            raise self._refusal(
+                line,
+                f"has {_used_width(cells)} columns where the list has {self._width}",
+                f"Put quotes around values that hold {self._delimiter!r}.",
+            )
+        label = cells[self._label_column] if self._label_column is not None and self._label_column < len(cells) else ""
+        if not self._delimiter and not label.isdigit() and re.match(r"-?\d+\s+-?\d", label):
+            raise self._refusal(
+                line, f"has several labels, {label[:40]!r}", "Keep one, or add data.label_column=none for no labels."
+            )
+        return label
+
+    def _find_header(self, above: list[list[str]]) -> list[str]:
+        """Among the rows above the first image: the last with a known name, or else one that is as wide as the rest."""
+        known = [cells for cells in above if {*map(_plain, cells)} & {*_PATH_HEADERS, *_LABEL_HEADERS}]
+        full = [cells for cells in above[-1:] if self._path_of(cells) and _used_width(cells) >= self._usual_width()]
+        return (known or full or [[]])[-1] if self._delimiter else (known or [[]])[-1]
+
+    def _usual_width(self) -> int:
+        widths = Counter(map(len, self._body))
+        # A label may be left off with its delimiter.
+        return max(widths.most_common(1)[0][0], min(2, max(widths))) if widths else 0
+
+    def _prefer_named_path_column(self) -> None:
+        """Of two columns of images, the other may hold masks or thumbnails."""
+        for column in self._headed(_PATH_HEADERS) if self._delimiter else ():
+            if all(self._resolve(cells[column]) for cells in self._body[:5] if column < len(cells)):
+                self._column = column
+                return
+
+    def _headed(self, names: Iterable[str]) -> list[int]:
+        header = list(map(_plain, self._header))
+        return [header.index(name) for name in names if name in header]
+
+    def _named_column(self, name: str) -> int | None:
+        if name.lower() == "none":
+            return None
+        if columns := self._headed([_plain(name)]):
+            return columns[0]
+        if name.isdecimal() and 1 <= int(name) <= self._width:
+            return int(name) - 1
+        columns_text = ", ".join(map(repr, self._header)) or f"1 to {self._width}"
+        raise UserError(
+            f"data.label_column={name} is not a column of {self._path!r}.{did_you_mean(name, self._header)}\n"
+            f"The columns are {columns_text}."
+        )
+
+    def _likely_label_column(self) -> int | None:
+        if self._delimiter is None:
+            return 1
+        if columns := self._headed(_LABEL_HEADERS):
+            return columns[0]
+        header = dict(enumerate(self._header))
+        filled = {column for cells in self._body for column, cell in enumerate(cells) if cell}
+        images = {column for cells in self._body for column, cell in enumerate(cells) if paths.named_as_image(cell)}
+        others = sorted((filled | {column for column in header if header[column]}) - images - {self._column})
+        others = [column for column in others if not header or _plain(header.get(column, "")) not in _NEVER_LABELS]
+        if not header and self._width == 2 and not images - {self._column}:
+            return 1 - self._column
+        names = ", ".join(repr(header[column]) if header else str(column + 1) for column in others)
+        if len(others) == 1:
+            if header:
+                self.warnings.append(f"{self._key}: taking the column {names} for labels. data.label_column chooses.")
+            return others[0]
+        if others:
+            self.warnings.append(f"{self._key}: no labels are read. Set data.label_column to one of {names}.")
+        return None
+
+    def _checked(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """A quote that is never closed would swallow the rows after it."""
+        previous, cure = 0, "Close the quote, or double it."
+        try:
+            for line, cells in rows:
+                if line > previous + 1 and any(_SWALLOWED_ROW.search(c) and not self._resolve(c) for c in cells):
+                    raise self._refusal(previous + 1, "opens a quote that takes in the next rows", cure)
+                previous = line
+                yield line, cells
+        except csv.Error as error:
+            raise self._refusal(previous + 1, f"is not valid CSV ({error})", cure) from None
+
+    def _refusal(self, line: int, problem: str, cure: str) -> UserError:
+        return UserError(f"{self._key}: line {line} of {self._path!r} {problem}.\n{cure}")
+
+
+def _split(lines: Iterable[str], delimiter: str | None) -> Iterator[Row]:
+    if delimiter is None:
+        yield from enumerate(map(_split_text, lines), 1)
+        return
+    reader = csv.reader((line.lstrip("\ufeff") for line in lines), delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        yield reader.line_num, [cell.strip(_PADDING) for cell in cells]
+
+
+def _split_text(line: str) -> list[str]:
+    line = line.strip(_PADDING)
+    if paths.named_as_image(line) or len(line) > 8192 or not (match := _PATH_AND_LABEL.fullmatch(line)):
+        return [line]
+    if match[1]:
+        return [match[2].replace(2 * match[1], match[1]), (match[3] or "").strip("\"'")]
+    return [match[4], match[5].strip('"')] if match[4] else [match[6], match[7]]
+
+
+def _used_width(cells: list[str]) -> int:
+    return max((column + 1 for column, cell in enumerate(cells) if cell), default=0)
+
+
+def _plain(header: str) -> str:
+    return re.sub(r"[\W_]", "", header.casefold())

@@ -1,0 +1,68 @@
+"""TIFF files. Pillow misreads or refuses many deep ones, and drops further channels in silence."""
+
+import logging
+import math
+from typing import BinaryIO
+
+import numpy as np
+import tifffile
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
+
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # What matters is raised.
+
+_COLORS = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
+
+
+class Tiff:
+    """The first page. Raises ValueError for what is not a picture."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        tiff = tifffile.TiffFile(file)
+        if not len(tiff.pages):
+            raise ValueError("the TIFF file is cut short or has no image")
+        self._page = page = tiff.pages.first
+        if page.samplesperpixel > 4:
+            raise ValueError(f"it has {page.samplesperpixel} channels, and at most four are supported")
+        # Scientific writers store the channels of an array as pages.
+        if (tiff.is_shaped or tiff.is_imagej or tiff.is_ome) and math.prod(shape := tiff.series[0].shape) > page.size:
+            raise ValueError(
+                f"it is a stack of {' x '.join(map(str, shape))} values, and not one picture of at most four channels"
+            )
+        self.size = (page.imagewidth, page.imagelength)
+        orientation = page.tags.valueof("Orientation", 1)
+        self.orientation = int(orientation) if orientation in range(1, 9) else 1
+        bits = page.bitspersample if isinstance(page.bitspersample, int) else 8
+        self.white = 1 if page.sampleformat == tifffile.SAMPLEFORMAT.IEEEFP else 2 ** min(bits, 16) - 1
+        self._alpha = next(iter(page.extrasamples), EXTRASAMPLE.UNSPECIFIED)
+        grey_bands = page.photometric == PHOTOMETRIC.MINISBLACK and page.samplesperpixel > 2
+        self._colors = 3 if grey_bands else _COLORS.get(page.photometric, 0)
+        if grey_bands:
+            self._alpha = EXTRASAMPLE.UNSPECIFIED
+        unusual = bits > 8 or grey_bands or page.sampleformat != tifffile.SAMPLEFORMAT.UINT
+        self.suits_pillow = not (self._colors and unusual)
+        if not self.suits_pillow and not _has_codec(page):
+            # Pillow has LZW, and reads these layouts rightly.
+            self.suits_pillow = (
+                page.photometric != PHOTOMETRIC.MINISWHITE
+                and (page.samplesperpixel == 1 or page.planarconfig == tifffile.PLANARCONFIG.CONTIG)
+                and (bits == 16 or (bits == 32 and tiff.byteorder == "<" and page.samplesperpixel == 1))
+                and not grey_bands
+            )
+
+    def values(self) -> np.ndarray:
+        """As stored, [height, width, 1 or 3], from 0 to `white`."""
+        page = self._page
+        planes, _, height, width, samples = page.shaped
+        values = page.asarray(squeeze=False, maxworkers=1)[:, 0].transpose(1, 2, 0, 3)
+        values = values.reshape(height, width, planes * samples).astype(np.float32)
+        colors = values[..., : self._colors]
+        if page.photometric == PHOTOMETRIC.MINISWHITE:
+            colors = self.white - colors
+        if self._alpha == EXTRASAMPLE.UNSPECIFIED:
+            return colors
+        alpha = values[..., self._colors, None] / self.white
+        return (colors if self._alpha == EXTRASAMPLE.ASSOCALPHA else colors * alpha) + (1 - alpha) * self.white
+
+
+def _has_codec(page: tifffile.TiffPage) -> bool:
+    return page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor in tifffile.TIFF.UNPREDICTORS
