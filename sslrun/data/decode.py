@@ -75,6 +75,8 @@ class EncodedImage:
         image = Image.open(io.BytesIO(self.content), formats=FORMATS)
         if reduction > 1:
             image.draft(None, (width // reduction, height // reduction))
+        if self.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
+            return _upright(_keyed_png(image, self.content), orientation)
         # Pillow itself turns a TIFF upright.
         return _upright(_to_rgb(image), 1 if tiff else orientation)
 
@@ -194,6 +196,20 @@ def _to_rgb(image: Image.Image) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _keyed_png(image: Image.Image, content: bytes) -> np.ndarray:
+    """One stored colour is transparent. Pillow compares it with pixels that it has already made 8 bits deep."""
+    bits, key, pixels = content[24], np.array(image.info.pop("transparency")), np.array(image.convert("RGB"))
+    stored = pixels.astype(np.uint16)
+    if bits == 16:
+        low_bytes = Image.open(io.BytesIO(content), formats=("PNG",))
+        low_bytes.tile = [tile._replace(args="RGB;16L") for tile in low_bytes.tile]
+        stored = stored << 8 | np.asarray(low_bytes)
+    else:
+        stored //= 255 // (2**bits - 1)
+    pixels[(stored == key).all(axis=-1)] = 255
+    return pixels
 
 
 def _scaled(values: np.ndarray, white: int) -> np.ndarray:

@@ -46,7 +46,7 @@ class Labels:
 
 
 def match_classes(val: Source, classes: list[str]) -> list[str]:
-    """Renumber the validation labels by class name, and say which images kNN cannot score."""
+    """Renumber the validation labels by class name, and say which images cannot be scored."""
     # The extra entry is where NO_LABEL, as index -1, finds itself.
     renumbered = np.append(_positions(val.classes, classes), NO_LABEL)
     unknown = [val.classes[label] for label in np.unique(val.labels) if label != NO_LABEL == renumbered[label]]
@@ -56,7 +56,7 @@ def match_classes(val: Source, classes: list[str]) -> list[str]:
         return []
     examples = f" (such as {', '.join(map(repr, unknown[:3]))})" if unknown else ""
     return [
-        f"kNN leaves out {left_out} of {len(val)} validation images: they are not in a class "
+        f"Scores leave out {left_out} of {len(val)} validation images: they are not in a class "
         f"that the training set has{examples}."
     ]
 

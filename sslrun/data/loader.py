@@ -92,7 +92,7 @@ class Loader:
                 num_workers=workers,
                 pin_memory=on_gpu,
                 multiprocessing_context=processes.START_METHOD if workers else None,
-                worker_init_fn=functools.partial(_start_worker, os.getpid()),
+                worker_init_fn=functools.partial(start_worker, os.getpid()),
                 # Its own generator, so that starting a loader draws nothing from torch's.
                 generator=torch.Generator(),
             )
@@ -125,7 +125,7 @@ def default_workers(source: Source, cores: int, device: torch.device, batch_byte
     return min(workers, max(2, _PREFETCH_BYTES // (2 * batch_bytes)))
 
 
-def _start_worker(rank_pid: int, worker: int) -> None:
+def start_worker(rank_pid: int, worker: int) -> None:
     processes.die_with(rank_pid)
 
 

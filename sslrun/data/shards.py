@@ -88,7 +88,8 @@ def index_shards(root: str, shards: list[str], key: str, min_classes: int, watch
 def _one_folder_a_shard(labels: np.ndarray, index: Index) -> bool:
     """Such as 0001/ in part-0001.tar, unlike cat/ in cat.tar."""
     numbered = all(re.search(r"(^|[-_])\d+$", name.removesuffix(".tar")) for name in index.shards)
-    return numbered and len(index.shards) > 1 and np.array_equal(labels, index.members["shard"])
+    changes = (np.diff(labels) != 0, np.diff(index.members["shard"]) != 0)
+    return numbered and len(index.shards) > 1 and np.array_equal(*changes)
 
 
 def _below_common_folder(index: Index) -> Iterator[str]:
@@ -96,8 +97,8 @@ def _below_common_folder(index: Index) -> Iterator[str]:
         lengths = np.array([len(shard) + 1 for shard in index.shards])[index.members["shard"]]
         return (name[length:] for name, length in zip(index.names, lengths, strict=True))
 
-    common = os.path.commonprefix([min(members()), max(members())]).rfind("/") + 1
-    return (member[common:] for member in members())
+    common = posixpath.commonpath([posixpath.dirname(pick(members())) for pick in (min, max)])
+    return (member.removeprefix(f"{common}/") for member in members())
 
 
 class _Shard:

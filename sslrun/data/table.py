@@ -17,6 +17,8 @@ from sslrun.errors import UserError, did_you_mean
 
 _HEAD_LINES = 200
 _LONGEST_LINE = 2**20
+_LONGEST_TEXT = 8192
+"""Twice the longest path that Linux allows."""
 _PATH_HEADERS = ("path", "filepath", "imagepath", "image", "img", "file", "filename", "imagename", "name")
 _LABEL_HEADERS = ("label", "labels", "class", "target", "category", "classname", "labelname", "classid", "labelid")
 _NEVER_LABELS = ("", "id", "index", "unnamed0", "split", "caption", "text", "width", "height", "size", "url", "date")
@@ -45,7 +47,7 @@ class Table:
         self.warnings: list[str] = []
         head = list(itertools.islice((line for line in self._lines() if line.strip(_PADDING + ',;"')), _HEAD_LINES))
         self._delimiter, self._column = self._choose_layout(head)
-        rows = [cells for _, cells in _split(head, self._delimiter)]
+        rows = [cells for _, cells in self._split(head, self._delimiter)]
         self._body = [cells for cells in rows if self._names_image(self._path_of(cells))]
         self._header = self._find_header(rows[: rows.index(self._body[0])] if self._body else [])
         self._width = max(_used_width(self._header), self._usual_width())
@@ -60,7 +62,7 @@ class Table:
         # Where files have no extensions as a rule, looking into each would take too long.
         unnamed = 2 * sum(map(paths.named_as_image, self.first_paths())) < len(self._body)
         started, strays, first_stray = False, 0, ""
-        for line, cells in self._checked(_split(self._lines(), self._delimiter)):
+        for line, cells in self._checked(self._split(self._lines(), self._delimiter)):
             name = self._path_of(cells)
             if self._names_image(name) or (unnamed and started and name and cells != self._header):
                 started = True
@@ -91,7 +93,7 @@ class Table:
         scores: dict[_Layout, tuple[int, int]] = {}
         for delimiter in ("\t", ",", ";", "|", None, " "):  # The first wins a tie.
             try:
-                rows = [cells for _, cells in _split(head, delimiter)]
+                rows = [cells for _, cells in self._split(head, delimiter)]
             except csv.Error:
                 continue
             columns = list(itertools.zip_longest(*rows, fillvalue=""))
@@ -196,23 +198,23 @@ class Table:
     def _refusal(self, line: int, problem: str, cure: str) -> UserError:
         return UserError(f"{self._key}: line {line} of {self._path!r} {problem}.\n{cure}")
 
+    def _split(self, lines: Iterable[str], delimiter: str | None) -> Iterator[Row]:
+        if delimiter is None:
+            yield from enumerate(map(self._split_text, lines), 1)
+            return
+        reader = csv.reader((line.lstrip("\ufeff") for line in lines), delimiter=delimiter, skipinitialspace=True)
+        for cells in reader:
+            yield reader.line_num, [cell.strip(_PADDING) for cell in cells]
 
-def _split(lines: Iterable[str], delimiter: str | None) -> Iterator[Row]:
-    if delimiter is None:
-        yield from enumerate(map(_split_text, lines), 1)
-        return
-    reader = csv.reader((line.lstrip("\ufeff") for line in lines), delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        yield reader.line_num, [cell.strip(_PADDING) for cell in cells]
-
-
-def _split_text(line: str) -> list[str]:
-    line = line.strip(_PADDING)
-    if paths.named_as_image(line) or len(line) > 8192 or not (match := _PATH_AND_LABEL.fullmatch(line)):
-        return [line]
-    if match[1]:
-        return [match[2].replace(2 * match[1], match[1]), (match[3] or "").strip("\"'")]
-    return [match[4], match[5].strip('"')] if match[4] else [match[6], match[7]]
+    def _split_text(self, line: str) -> list[str]:
+        line = line.strip(_PADDING)
+        if paths.named_as_image(line) or len(line) > _LONGEST_TEXT or not (match := _PATH_AND_LABEL.fullmatch(line)):
+            return [line]
+        if match[1]:
+            return [match[2].replace(2 * match[1], match[1]), (match[3] or "").strip("\"'")]
+        if match[4]:
+            return [match[4], match[5].strip('"')]
+        return [line] if self._resolve(line) else [match[6], match[7]]
 
 
 def _used_width(cells: list[str]) -> int:

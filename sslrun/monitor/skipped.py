@@ -26,6 +26,14 @@ def too_many_unreadable(source: Source, unreadable: dict[int, str], max_fraction
     )
 
 
+def list_skipped(path: Path, name: str, reason: str) -> None:
+    with open(path, "a", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        header = [] if file.tell() else [("path", "reason")]
+        # A lone carriage return would otherwise go unquoted.
+        quoting: Literal[0, 1] = csv.QUOTE_ALL if "\r" in name + reason else csv.QUOTE_MINIMAL
+        csv.writer(file, "excel-tab", lineterminator="\n", quoting=quoting).writerows([*header, (name, reason)])
+
+
 class SkippedImages:
     """Only images that this invocation meets count toward the limit, so repairing files is a cure."""
 
@@ -58,10 +66,6 @@ class SkippedImages:
         if comm.rank() or name in self.listed:
             return
         self.listed.add(name)
-        with open(self._path, "a", newline="", encoding="utf-8", errors="surrogateescape") as file:
-            header = [] if file.tell() else [("path", "reason")]
-            # A lone carriage return would otherwise go unquoted.
-            quoting: Literal[0, 1] = csv.QUOTE_ALL if "\r" in name + reason else csv.QUOTE_MINIMAL
-            csv.writer(file, "excel-tab", lineterminator="\n", quoting=quoting).writerows([*header, (name, reason)])
+        list_skipped(self._path, name, reason)
         if len(self.listed) <= _WARNINGS:
             log.warning(f"Skipped {name!r}: {reason}. {self._path.name} lists all such images.")

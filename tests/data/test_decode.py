@@ -1,4 +1,5 @@
 import errno
+import os
 import struct
 from pathlib import Path
 
@@ -93,15 +94,15 @@ def test_a_huge_image_is_refused_from_its_header(name):
 
 def test_a_passing_io_error_is_retried(monkeypatch):
     write_image(Path("a.png"))
-    results = iter([OSError(errno.ESTALE, "Stale file handle"), Path("a.png").read_bytes()])
+    errors, real_open = [OSError(errno.ESTALE, "Stale file handle")], os.open
 
-    def flaky(path):
-        if isinstance(result := next(results), OSError):
-            raise result
-        return result
+    def flaky(*arguments):
+        if errors:
+            raise errors.pop()
+        return real_open(*arguments)
 
-    monkeypatch.setattr(Path, "read_bytes", flaky)
-    assert ImageFile("a.png").shape == (20, 24)
+    monkeypatch.setattr(os, "open", flaky)
+    assert ImageFile("a.png").shape == (20, 24) and not errors
 
 
 def test_real_photographs_equal_pillows(real_images):

@@ -9,6 +9,7 @@ from sslrun.data.config import DataConfig
 from sslrun.data.demo import SUBSET_FILE
 from sslrun.data.sampler import StepSampler
 from sslrun.data.splits import open_splits
+from sslrun.errors import UserError
 from tests.support.images import write_classes, write_image
 
 
@@ -50,12 +51,33 @@ def test_a_folder_as_people_keep_it():
     assert all(source.open(index).shape == (20, 24) for index in range(len(source)))
 
 
+def test_files_without_an_extension_count_by_content_and_other_image_formats_are_named():
+    write_image(Path("train/a.jpg"))
+    for name in ("scan", "scan.001", "a.jpg.bak", "b.HEIC"):
+        Path("train", name).write_bytes(Path("train/a.jpg").read_bytes())
+    Path("train/LICENSE").write_text("BM is not a bitmap")
+    os.mkfifo("train/pipe.jpg")
+    splits = splits_of()
+    assert names_of(splits.train) == ["a.jpg", "scan", "scan.001"] and "(1 .heic)" in splits.warnings[0]
+
+
+def test_the_order_is_that_of_the_whole_paths():
+    names = ["a-b/1.png", "a.png", "a/1.png", "a/b.png", "a/b/1.png", "a/b0.png", "a0/1.png", "B/1.png"]
+    assert names_of(splits_of(*names).train) == sorted(names)
+
+
+@pytest.mark.parametrize("keys", [{"dataset": "cifar10"}, {"download": True}, {"root": "x"}, {"labels": "x.npy"}])
+def test_another_sources_key_is_refused(keys):
+    with pytest.raises(UserError, match="has no meaning with data=folder"):
+        DataConfig("folder", "x", **keys).check()
+
+
 def test_validation_classes_are_matched_by_name():
     splits = splits_of(
         "a/1.png", "b/1.png", "caf\u00e9/1.png", val=["b/1.png", "cafe\u0301/1.png", "new/1.png", "x.png"]
     )
     assert splits.val.labels.tolist() == [1, 2, -1, -1]
-    assert "leaves out 2 of 4" in splits.warnings[0] and "'new'" in splits.warnings[0]
+    assert "leave out 2 of 4" in splits.warnings[0] and "'new'" in splits.warnings[0]
 
 
 def test_a_validation_folder_may_hold_a_single_class():

@@ -1,0 +1,58 @@
+"""Applies a function to many images of a source, in worker processes and in order."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+from sslrun import hardware, processes
+from sslrun.data.loader import start_worker
+from sslrun.data.source import Source, UnreadableImage
+
+Result = TypeVar("Result")
+
+_CHUNK = 32
+
+
+class _Chunks(Dataset):
+    def __init__(self, function: Callable[[Source, int], Any], source: Source, indices: np.ndarray) -> None:
+        self._function, self._source, self._indices = function, source, indices
+
+    def __getitem__(self, start: int) -> list[tuple[int, Any]]:
+        return [(index, self._result(index)) for index in self._indices[start : start + _CHUNK].tolist()]
+
+    def _result(self, index: int) -> Any:
+        try:
+            return self._function(self._source, index)
+        except UnreadableImage as error:
+            return UnreadableImage(str(error))
+
+
+def sweep(
+    function: Callable[[Source, int], Result], source: Source, indices: np.ndarray, workers: int | None, title: str
+) -> Iterator[tuple[int, Result | UnreadableImage]]:
+    """Each index with its result. `workers=None` chooses from the cores; `title` labels the progress bar."""
+    starts = range(0, len(indices), _CHUNK)
+    if workers is None:
+        workers = min(hardware.cores(), 32, len(starts) // 4)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            _Chunks(function, source, indices),
+            batch_size=None,
+            sampler=starts,
+            collate_fn=list,
+            num_workers=workers,
+            multiprocessing_context=processes.START_METHOD if workers else None,
+            worker_init_fn=functools.partial(start_worker, os.getpid()),
+        )
+        chunks = iter(loader)
+    with tqdm(desc=title, total=len(indices), leave=False, disable=None) as progress:
+        for chunk in chunks:
+            yield from chunk
+            progress.update(len(chunk))
