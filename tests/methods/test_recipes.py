@@ -1,0 +1,80 @@
+"""Every file in configs/recipe, as a user selects it."""
+
+import math
+import re
+
+import pytest
+
+from sslrun.data.config import SMALL_IMAGE_SIDE
+from sslrun.methods.table import METHODS
+from sslrun.models.config import ViTConfig
+from sslrun.run.backbone import outline_backbone
+from sslrun.run.method import check_method
+from tests.support.commands import ROOT
+from tests.support.methods import small
+from tests.support.objects import config_of, started_learner
+
+RECIPES = sorted(path.stem for path in ROOT.glob("configs/recipe/*.yaml"))
+PUBLISHED = [name for name in RECIPES if not name.endswith("_cpu")]
+VIT_SHAPES = {"vit_small": (384, 12), "vit_base": (768, 12), "vit_large": (1024, 24)}
+# A ResNet-50 cannot be narrowed, so `make test` steps only one.
+HEAVY = {name for name in RECIPES if name.endswith("resnet50")} - {"swav_imagenet_resnet50"}
+
+
+def parts(recipe):
+    """The method, the data set and the model."""
+    return re.fullmatch(r"(.+)_(imagenet|cifar10)_(.+)", recipe).groups()
+
+
+def shrink(config):
+    """Only the sizes change: the kind of model, the optimizer and the views stay."""
+    patch = 8
+    if isinstance(config.model, ViTConfig):
+        config.model.width, config.model.depth = 64, 2
+        patch = config.model.patch_size
+    if config.data.size > SMALL_IMAGE_SIDE:
+        config.data.size, config.views.local_size = 4 * patch, 2 * patch
+
+
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(name, marks=pytest.mark.full if name in HEAVY else ()) for name in RECIPES]
+)
+def test_a_recipe_takes_a_step(recipe, images):
+    method = parts(recipe)[0]
+    heads = [override for override in small(method) if override.startswith("loss.")]
+    config = config_of(f"recipe={recipe}", *images[1:], *heads, "train.batch_size=4")
+    assert config.loss.name == method
+    check_method(config)
+    shrink(config)
+    learner, [step] = started_learner(config, 1)
+    assert math.isfinite(learner.step(*step).loss) and learner.is_finite()
+
+
+@pytest.mark.parametrize("recipe", PUBLISHED)
+def test_a_published_recipe_is_what_its_name_says_and_owes_nothing_to_the_size_defaults(recipe):
+    method, data, model = parts(recipe)
+    chosen = [f"recipe={recipe}", "data.path=images", "run.dir=run"]
+    config = config_of(*chosen)
+    assert config.loss.name == method and (config.data.size == 32) == (data == "cifar10")
+    if model in VIT_SHAPES:  # A method's own default for the model must not win.
+        backbone = outline_backbone(config, resumed=False)
+        assert (backbone.feature_dim, len(backbone.units())) == VIT_SHAPES[model]
+    else:
+        assert config.model.name == model
+    resized = config_of(*chosen, f"data.size={224 if data == 'cifar10' else 32}")
+    resized.data.size = config.data.size
+    assert resized.stored() == config.stored()
+
+
+def test_every_method_has_a_recipe_for_imagenet():
+    assert {method for method, data, _ in map(parts, PUBLISHED) if data == "imagenet"} == set(METHODS) - {"probe"}
+
+
+def test_the_manual_lists_the_published_recipes_with_the_scores_in_their_files():
+    rows = re.findall(r"^\| `(\w+)` \|.*?\| (\d+) \|(.*?)\|", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
+    assert sorted(recipe for recipe, _, _ in rows) == PUBLISHED
+    for recipe, epochs, scores in rows:
+        text = (ROOT / f"configs/recipe/{recipe}.yaml").read_text()
+        published = re.search(r"^# Published, and not reproduced here: .*", text, re.MULTILINE)[0]
+        assert re.findall(r"([\d.]+)%", published) == re.findall(r"[\d.]+", scores), recipe
+        assert re.search(rf"^  epochs: {epochs}\b", text, re.MULTILINE), recipe
