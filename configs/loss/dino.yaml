@@ -4,6 +4,7 @@ hidden_dim: ${by_size:512,2048}
 output_dim: ${by_size:128,256}
 batch_norm: ${by_size:true,false}
 prototypes: ${by_size:1024,65536}
+output_norm: ${by_size:true,false}
 momentum: ${by_size:0.9,0.996}
 final_momentum: 1.0
 temperature: 0.1

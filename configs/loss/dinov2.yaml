@@ -12,6 +12,7 @@ loss:
   hidden_dim: ${by_size:256,2048}
   output_dim: ${by_size:64,256}
   batch_norm: false
+  output_norm: false
   prototypes: ${by_size:512,65536}
   momentum: ${by_size:0.9,0.994}
   final_momentum: 1.0

@@ -3,6 +3,7 @@ name: moco_v2
 hidden_dim: ${by_size:512,2048}
 output_dim: 128
 batch_norm: ${by_size:true,false}
+output_norm: ${by_size:true,false}
 momentum: ${by_size:0.9,0.999}
 final_momentum: ${by_size:0.99,0.999}
 temperature: 0.2

@@ -14,6 +14,7 @@ from sslrun.settings import setting
 
 @dataclass
 class DistillationConfig(MomentumConfig):
+    output_norm: bool = setting("With `loss.batch_norm`, also on the projections, which the paper does not have.")
     prototypes: int = setting("Outputs of the last layer.", at_least=2)
     temperature: float = setting("Divides the student's scores.", above=0)
     teacher_temperature: float = setting("Divides the teacher's scores at first.", above=0)
@@ -28,6 +29,6 @@ class DistillationConfig(MomentumConfig):
 
 def distillation_head(config: DistillationConfig, feature_dim: int) -> nn.Sequential:
     widths = [feature_dim, config.hidden_dim, config.hidden_dim, config.output_dim]
-    layers = mlp(widths, config.batch_norm, activation=nn.GELU)
+    layers = mlp(widths, config.batch_norm, last_norm=config.output_norm, activation=nn.GELU)
     initialize_linears(layers)
     return nn.Sequential(OrderedDict(mlp=layers, prototypes=Prototypes(config.output_dim, config.prototypes)))

@@ -9,6 +9,7 @@ from sslrun.data.config import ViewsConfig
 from sslrun.data.source import Source
 from sslrun.methods.base import Method, Outputs, encode_views
 from sslrun.methods.config import MomentumConfig
+from sslrun.methods.contrast import log_partition
 from sslrun.methods.queue import Queue, fit_queue
 from sslrun.methods.teacher import Teacher
 from sslrun.models.backbone import Backbone
@@ -20,6 +21,7 @@ from sslrun.settings import setting
 @dataclass
 class MoCoV2Config(MomentumConfig):
     temperature: float = setting("Divides the cosine similarities.", above=0)
+    output_norm: bool = setting("With `loss.batch_norm`, also on the projections, which the paper does not have.")
     queue_length: int = setting("Earlier keys that serve as negatives.", at_least=1)
 
 
@@ -38,7 +40,8 @@ class MoCoV2(Method):
 
     def __init__(self, config: MoCoV2Config, backbone: Backbone, views: ViewsConfig) -> None:
         super().__init__(config, backbone, views)
-        self.head = mlp([backbone.feature_dim, config.hidden_dim, config.output_dim], config.batch_norm)
+        widths = [backbone.feature_dim, config.hidden_dim, config.output_dim]
+        self.head = mlp(widths, config.batch_norm, last_norm=config.output_norm)
         self.teacher = Teacher(self, ["backbone", "head"], averaged_statistics=True)
         self.queue = Queue(config.queue_length, config.output_dim)
 
@@ -54,7 +57,7 @@ class MoCoV2(Method):
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         queries = F.normalize(outputs["queries"], dim=1) / self.config.temperature
         positives = (queries * F.normalize(outputs["keys"].detach(), dim=1)).sum(dim=1)
-        negatives = (queries @ self.queue.rows.T).logsumexp(dim=1)
+        negatives = log_partition(queries, self.queue.rows)
         return (torch.logaddexp(positives, negatives) - positives).mean()
 
     def after_step(self, outputs: Outputs, progress: Progress) -> None:

@@ -9,6 +9,7 @@ from sslrun.data.batch import Batch
 from sslrun.data.config import ViewsConfig
 from sslrun.methods.base import Method, Outputs, encode_views, project
 from sslrun.methods.config import MomentumConfig
+from sslrun.methods.contrast import log_partition
 from sslrun.methods.teacher import Teacher
 from sslrun.models.backbone import Backbone
 from sslrun.models.heads import mlp
@@ -51,10 +52,10 @@ class MoCoV3(Method):
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         queries = F.normalize(outputs["queries"], dim=2) / self.config.temperature
-        keys = comm.gather(F.normalize(outputs["keys"].detach().flip(1), dim=2))
-        images = comm.own_rows(torch.arange(len(keys), device=keys.device))
-        entropies = [F.cross_entropy(queries[:, view] @ keys[:, view].T, images) for view in range(2)]
-        return 2 * self.config.temperature * (entropies[0] + entropies[1])
+        keys = F.normalize(outputs["keys"].detach().flip(1), dim=2)
+        everyone = comm.gather(keys)
+        rivals = torch.stack([log_partition(queries[:, view], everyone[:, view]) for view in range(2)], dim=1)
+        return 2 * self.config.temperature * (rivals - (queries * keys).sum(dim=2)).sum(dim=1).mean()
 
     def after_step(self, outputs: Outputs, progress: Progress) -> None:
         self.teacher.follow(self, self.config, progress)

@@ -9,6 +9,7 @@ from sslrun.data.batch import Batch
 from sslrun.data.config import ViewsConfig
 from sslrun.methods.base import Method, Outputs, encode_views, project
 from sslrun.methods.config import ProjectorConfig
+from sslrun.methods.contrast import log_partition
 from sslrun.models.backbone import Backbone
 from sslrun.models.heads import mlp
 from sslrun.schedules import Progress
@@ -48,10 +49,9 @@ def nt_xent(projections: Tensor, temperature: float) -> Tensor:
     own = F.normalize(projections, dim=2)
     everyone = comm.gather(own)
     anchors = own / temperature
-    logits = anchors @ everyone.flatten(0, 1).T  # [n, views, global batch * views]
-    images = torch.arange(len(everyone), device=own.device)
-    same_image = comm.own_rows(images)[:, None, None] == images.repeat_interleave(views)
-    negatives = logits.masked_fill(same_image, torch.finfo(logits.dtype).min).logsumexp(dim=2, keepdim=True)
+    places = torch.arange(len(everyone) * views, device=own.device).view(-1, views)
+    same_image = comm.own_rows(places).repeat_interleave(views, dim=0)
+    negatives = log_partition(anchors.flatten(0, 1), everyone.flatten(0, 1), same_image).view(count, views, 1)
     positives = anchors @ own.transpose(1, 2)  # [n, views, views]
     other_view = 1 - torch.eye(views, dtype=own.dtype, device=own.device)
     terms = torch.logaddexp(positives, negatives) - positives

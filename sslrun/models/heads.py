@@ -20,8 +20,9 @@ def mlp(
         if batch_norm:
             layers.append(nn.BatchNorm1d(outputs))
         layers.append(activation())
+    last_norm = last_norm and batch_norm
     layers.append(nn.Linear(widths[-2], widths[-1], bias=last_bias and not last_norm))
-    if batch_norm and last_norm:
+    if last_norm:
         layers.append(nn.BatchNorm1d(widths[-1], affine=False))
     return nn.Sequential(*layers)
 

@@ -93,16 +93,14 @@ class VisionTransformer(Backbone):
         self._drop_chances = np.linspace(config.drop_path, 0, config.depth)[::-1]
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
         self.reg_token = nn.Parameter(torch.zeros(1, config.registers, width)) if config.registers else None
-        self.pos_embed = nn.Parameter(
-            torch.zeros(1, 1 + self._grid**2, width), requires_grad=not getattr(config, "sincos", False)
-        )
+        self.pos_embed = nn.Parameter(torch.zeros(1, 1 + self._grid**2, width), requires_grad=not config.sincos)
         self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, width, patch, patch)))
         self.blocks = nn.ModuleList(Block(width, layer_scale=config.layer_scale) for _ in range(config.depth))
         self.norm = nn.LayerNorm(width, eps=1e-6)
         for token in (self.cls_token, self.reg_token):
             if token is not None:
                 nn.init.normal_(token, std=1e-6)
-        if getattr(config, "sincos", False):
+        if config.sincos:
             self.pos_embed[0, 1:] = sincos_positions(self._grid, width, self.pos_embed)
         else:
             nn.init.normal_(self.pos_embed, std=0.02)
