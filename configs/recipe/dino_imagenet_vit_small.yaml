@@ -20,6 +20,7 @@ loss:
   hidden_dim: 2048
   output_dim: 256
   batch_norm: false
+  output_norm: false
   prototypes: 65536
   momentum: 0.996
   final_momentum: 1.0

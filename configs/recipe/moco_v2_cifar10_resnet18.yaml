@@ -20,6 +20,7 @@ loss:
   hidden_dim: 2048
   output_dim: 256
   batch_norm: false
+  output_norm: false
   momentum: 0.99
   final_momentum: 0.999
   temperature: 0.2

@@ -17,6 +17,7 @@ loss:
   hidden_dim: 2048
   output_dim: 128
   batch_norm: false
+  output_norm: false
   momentum: 0.999
   final_momentum: 0.999
   temperature: 0.2
