@@ -34,20 +34,20 @@ _CLUSTER_TEXT = (
     "container",
     "python",
 )
-_TEXT_KEYS = (*TEXT_KEYS, "out", *(f"cluster.{name}" for name in _CLUSTER_TEXT))
+_PATH_KEYS = (*PATH_KEYS, "out", "eval.dir")
+_TEXT_KEYS = (*TEXT_KEYS, *_PATH_KEYS, *(f"cluster.{name}" for name in _CLUSTER_TEXT))
 
 _HYDRA_SETTINGS = {
     # The run folder is ours; Hydra gets no folder and no log of its own.
     "hydra.run.dir": ".",
     "hydra.output_subdir": "null",
-    "hydra.sweep.dir": "${run.dir}",
     "hydra.sweep.subdir": ".",
     "hydra/job_logging": "none",
     "hydra/hydra_logging": "none",
 }
 
 
-def hydra_arguments(arguments: list[str]) -> list[str]:
+def hydra_arguments(arguments: list[str], sweep_folder: str) -> list[str]:
     flags, overrides = [], []
     sweeping = bool({"--multirun", "-m"} & set(arguments))
     for previous, argument in zip(["", *arguments], arguments, strict=False):
@@ -70,7 +70,8 @@ def hydra_arguments(arguments: list[str]) -> list[str]:
             flags[position + 1] = folder = os.path.abspath(flags[position + 1])
             if "run.dir" not in given and RunFolder(folder).status():  # The run may have moved since.
                 overrides.append(_as_text("run.dir=" + escape_interpolations(folder), sweeping=False))
-    settings = [f"{key}={value}" for key, value in _HYDRA_SETTINGS.items() if key not in given]
+    defaults = _HYDRA_SETTINGS | {"hydra.sweep.dir": _quoted(sweep_folder)}
+    settings = [f"{key}={value}" for key, value in defaults.items() if key not in given]
     # argparse wants the overrides in one run.
     return [*settings, *overrides, *flags]
 
@@ -82,10 +83,14 @@ def _as_text(override: str, sweeping: bool) -> str:
         return override
     if re.fullmatch(r"""(['"]).*\1""", value, re.DOTALL) or (sweeping and "," in value and _parses(override)):
         return override
-    if key.lstrip("+") in (*PATH_KEYS, "out"):
+    if key.lstrip("+") in _PATH_KEYS:
         value = os.path.expanduser(value)  # A shell does not, after `run.dir=`.
+    return f"{key}={_quoted(value)}"
+
+
+def _quoted(value: str) -> str:
     escaped = re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), value)
-    return f"{key}='{escaped}'"
+    return f"'{escaped}'"
 
 
 def _as_addition(override: str) -> str:

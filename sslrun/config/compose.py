@@ -3,7 +3,10 @@
 import itertools
 import os
 import re
+import shutil
 import sys
+import tempfile
+import uuid
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -19,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from sslrun.config.arguments import hydra_arguments
 from sslrun.config.parse import SECTIONS, common_keys, parse_config
-from sslrun.config.schema import Config, defaults_of
+from sslrun.config.schema import Config, defaults_of, escape_interpolations
 from sslrun.config.values import UnknownKey, as_number
 from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.errors import UserError, not_an_option
@@ -31,6 +34,8 @@ from sslrun.processes import control
 Values = dict[str, Any]
 
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+_TRAINING_COMMANDS = ("train", "submit", "check")
+"""Each job of their sweeps has a folder in run.dir. For the others run.dir is an input, which a sweep leaves alone."""
 
 
 class _Signalled(BaseException):
@@ -83,7 +88,7 @@ def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) 
 
     def task(composed: DictConfig) -> None:
         try:
-            job(_values(composed))
+            job(_values(composed, numbered=name in _TRAINING_COMMANDS))
         except Exception as error:
             if os.getpid() != process:  # Under a launcher plug-in, Hydra carries the error home.
                 raise
@@ -96,7 +101,10 @@ def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) 
 
     register_defaults()
     argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
-    sys.argv = [f"sslrun {name}", *hydra_arguments(arguments)]
+    # Hydra makes a sweep's folder, for its multirun.yaml.
+    scratch = os.path.join(tempfile.gettempdir(), f"sslrun-sweep-{uuid.uuid4().hex}")
+    sweep_folder = "${run.dir}" if name in ("train", "submit") else escape_interpolations(scratch)
+    sys.argv = [f"sslrun {name}", *hydra_arguments(arguments, sweep_folder)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print the error itself and exit with 1.
     try:
         hydra.main("pkg://sslrun.configs", name, version_base="1.3")(task)()
@@ -110,16 +118,17 @@ def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) 
         raise _reworded(error) from None
     finally:
         sys.argv = argv
+        shutil.rmtree(scratch, ignore_errors=True)
         if full_error is None:
             del os.environ["HYDRA_FULL_ERROR"]
     if failures:
         raise failures[-1].as_error()
 
 
-def _values(composed: DictConfig) -> Values:
+def _values(composed: DictConfig, numbered: bool) -> Values:
     register_defaults()  # A launcher plug-in runs the job in a new process.
     values = cast(Values, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-    if HydraConfig.get().mode == RunMode.MULTIRUN and isinstance(values.get("run"), dict):
+    if numbered and HydraConfig.get().mode == RunMode.MULTIRUN and isinstance(values.get("run"), dict):
         values["run"]["dir"] = os.path.join(str(values["run"].get("dir")), str(HydraConfig.get().job.num))
     return values
 

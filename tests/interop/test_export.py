@@ -1,0 +1,164 @@
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from safetensors.torch import load_file
+
+import sslrun
+from sslrun.errors import UserError
+from sslrun.interop import export as exporting
+from sslrun.interop.config import ExportConfig, NetworkChoice, NetworkRunConfig
+from sslrun.interop.network import load_network
+from sslrun.models.config import ConvNetConfig, LibraryConfig, ResNetConfig, ViTConfig
+from tests.support.commands import TINY, Command, checkpoints, refused, saved_state, train, with_sslrun
+from tests.support.images import texture, write_image
+
+NORMALIZATION = ["data.mean=[0.1,0.2,0.3]", "data.std=[0.5,0.6,0.7]"]
+
+
+@pytest.fixture(scope="module")
+def run(images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    train(*images, *TINY, *NORMALIZATION, "train.steps=2", "distributed=fsdp", "distributed.nproc=3", f"run.dir={folder}")
+    return folder
+
+
+def export(*arguments, status=0, **options):
+    return Command("export", *arguments, **options).wait(status)
+
+
+def network_of(model, size):
+    return load_network(NetworkChoice(NetworkRunConfig(), model, size))
+
+
+def test_a_sharded_run_loads_without_sslrun(run):
+    out = Path("new folder/it's (1).safetensors")
+    output = export(f"run.dir={run}", f"out={out}")
+    assert Path(f"{out}.py").read_text() in output and "Verified" in output
+    state = {name.removeprefix("model/backbone."): t for name, t in saved_state(run).items() if "l/backbone" in name}
+    torch.testing.assert_close(load_file(out), state, rtol=0, atol=0)
+    description = json.loads(Path(f"{out}.json").read_text())
+    assert [description[key] for key in ("size", "mean", "crop_fraction", "step")] == [16, [0.1, 0.2, 0.3], 1, 2]
+    assert len(os.listdir(out.parent)) == 3 and out.stat().st_mode == Path(f"{out}.py").stat().st_mode
+
+    write_image(Path("cat.png"), 16, 23)
+    code = description["code"] + "np.save('f', model(preprocess(Image.open('cat.png'))[None]).detach())"
+    subprocess.run([sys.executable, "-c", f"import sys; sys.modules['sslrun'] = None\n{code}"], check=True)
+    backbone, preprocess = sslrun.load(run)
+    np.testing.assert_allclose(np.load("f.npy"), backbone(preprocess("cat.png")[None]).detach(), atol=1e-6)
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "kind", "out"),
+    [
+        (ResNetConfig("resnet18"), 32, "torchvision", "w.pt"),
+        (ResNetConfig("resnet18"), 72, "timm", "w.safetensors"),
+        (ViTConfig("vit_tiny", depth=1), 16, "timm", "w.safetensors"),
+        (ViTConfig("vit_small", depth=2, width=128, registers=3, layer_scale=0.5), 16, "timm", "w.pth"),
+        (LibraryConfig("timm", "test_efficientnet", drop_path=0.2), 32, "timm", "w.pt"),
+        (LibraryConfig("timm", "test_vit", options={"depth": 1}), 32, "timm", "w.pt"),
+        (LibraryConfig("torchvision", "mobilenet_v3_small"), 32, "torchvision", "w.safetensors"),
+        (ConvNetConfig("convnet", 4), 16, "onnx", "w.onnx"),
+        (ViTConfig("vit_tiny", depth=1, registers=1), 16, "onnx", "w.onnx"),
+        full(LibraryConfig("torchvision", "convnext_tiny"), 32, "torchvision", "w.pt"),
+        full(LibraryConfig("torchvision", "resnext50_32x4d", stem="small"), 16, "torchvision", "w.pt"),
+        full(LibraryConfig("timm", "test_efficientnet", drop_path=0.2), 32, "onnx", "w.onnx"),
+        full(LibraryConfig("timm", "test_vit", options={"depth": 1}), 32, "onnx", "w.onnx"),
+    ],
+)
+def test_the_code_gives_the_same_features_and_the_file_reads_back(model, size, kind, out):
+    network = network_of(model, size)
+    for weight in network.backbone.parameters():
+        weight.data += 0.02 * torch.randn_like(weight)
+    exporting.export(network, ExportConfig(os.path.abspath(out), kind))
+    names, images = runpy.run_path(f"{out}.py"), torch.randn(5, 3, size, size)
+    expected = network.backbone(images)
+    if kind == "onnx":
+        features = torch.from_numpy(names["session"].run(None, {"images": images.numpy()})[0])
+    else:
+        features = names["model"](images)
+        assert type(names["model"]).__module__.startswith(kind)
+        model.weights = out
+        torch.testing.assert_close(network_of(model, None).backbone(images), expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(features, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("size", "side"), [(32, 200), (96, 175)])
+def test_the_preprocessing_is_a_centre_crop(size, side):
+    network = network_of(ConvNetConfig("convnet", 1), size)
+    exporting.export(network, ExportConfig("w.pt"))
+    image = Image.fromarray(texture(200, 260))
+    image.save("image.png")
+    top, left = (200 - side) // 2, (260 - side) // 2
+    transforms = torchvision.transforms.functional
+    cropped = transforms.to_tensor(transforms.resized_crop(image, top, left, side, side, [size, size]))
+    expected = transforms.normalize(cropped, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    for found in (
+        network.preprocessing(image),
+        network.preprocessing("image.png"),
+        runpy.run_path("w.pt.py")["preprocess"](image),
+    ):
+        torch.testing.assert_close(found, expected, atol=1.01 / 255 / 0.224, rtol=0)
+
+
+def test_a_wrong_export_replaces_nothing(run):
+    def write_zeros():
+        save = exporting.save_file
+        exporting.save_file = lambda tensors, path: save({name: 0 * t for name, t in tensors.items()}, path)
+
+    Path("w.safetensors").write_text("earlier")
+    assert "features differ" in export(f"run.dir={run}", "out=w.safetensors", before=write_zeros, status=1)
+    assert os.listdir() == ["w.safetensors"] and Path("w.safetensors").read_text() == "earlier"
+
+
+def test_the_best_checkpoint_and_a_sweep(run):
+    (best,) = (run / "checkpoints/best").iterdir()
+    before = sorted(run.rglob("*"))
+    assert export(f"run.dir={run}", "run.checkpoint=best", "out=a.pt,b.safetensors", "-m").count(f"from {best}") == 2
+    assert len(os.listdir()) == 6 and sorted(run.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("out=w.pt", "No network is given"),
+        ("run.dir=RUN", "Add out="),
+        ("run.dir=RUN model=convnet out=w.pt", "both name a network"),
+        ("run.dir=nowhere out=w.pt", "does not exist"),
+        ("model.weights=w.pt out=x.pt", "needs the model"),
+        ("run.dir=RUN out=w.zip", "must end in .safetensors or .pt or .pth or .onnx"),
+        ("run.dir=RUN out=w.pt format=onnx", "must end in .onnx for format=onnx"),
+        ("run.dir=RUN out=w.pt format=tim", "Did you mean timm?"),
+        ("run.dir=RUN out=w.pt formt=timm", "Did you mean format?"),
+        ("run.dir=RUN out=w.pt format=timm", "Use format=torchvision or format=onnx"),
+        ("run.dir=RUN out=w.pt run.checkpoint=last", "newest, best"),
+        ("run.dir=RUN out=CHECKPOINT/w.pt", "inside a checkpoint"),
+        ("run.dir=RUN out=RUN/config.yaml/w.pt", "Cannot write"),
+    ],
+)
+def test_refused(run, arguments, expected):
+    arguments = arguments.replace("RUN", str(run)).replace("CHECKPOINT", str(checkpoints(run)[-1]))
+    assert expected in refused(*arguments.split(), command="export")
+    assert not os.listdir()
+
+
+def test_the_python_api(run):
+    state = torch.get_rng_state()
+    backbone, preprocess = sslrun.load(checkpoints(run)[-1])
+    assert not backbone.training and preprocess.std == [0.5, 0.6, 0.7] and torch.equal(state, torch.get_rng_state())
+    with pytest.raises(UserError, match="does not exist"):
+        sslrun.load("nowhere")
+    code = "import sys, sslrun; sslrun.load; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], env=with_sslrun(), check=True)
