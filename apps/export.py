@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import typing
 
-from sslrun.config.compose import Values, run_command
+from sslrun.config.compose import Values, numbered, run_command
 from sslrun.config.network import take_network
 from sslrun.config.parse import absolute_path
 from sslrun.config.values import UnknownKey, checked
@@ -48,4 +48,5 @@ def _config(values: Values) -> ExportConfig:
     config = ExportConfig(**{key: checked(key, values.get(key), hints[key], rules_of(f)) for key, f in fields.items()})
     config.out = str(absolute_path("out", config.out))
     config.check()
+    config.out = numbered(config.out, "." + config.out.rpartition(".")[2])
     return config

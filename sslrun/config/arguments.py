@@ -47,7 +47,7 @@ _HYDRA_SETTINGS = {
 }
 
 
-def hydra_arguments(arguments: list[str], sweep_folder: str) -> list[str]:
+def hydra_arguments(arguments: list[str], sweep_folder: str = "${run.dir}") -> list[str]:
     flags, overrides = [], []
     sweeping = bool({"--multirun", "-m"} & set(arguments))
     for previous, argument in zip(["", *arguments], arguments, strict=False):

@@ -88,7 +88,7 @@ def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) 
 
     def task(composed: DictConfig) -> None:
         try:
-            job(_values(composed, numbered=name in _TRAINING_COMMANDS))
+            job(_values(composed, trains=name in _TRAINING_COMMANDS))
         except Exception as error:
             if os.getpid() != process:  # Under a launcher plug-in, Hydra carries the error home.
                 raise
@@ -125,12 +125,20 @@ def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) 
         raise failures[-1].as_error()
 
 
-def _values(composed: DictConfig, numbered: bool) -> Values:
+def _values(composed: DictConfig, trains: bool) -> Values:
     register_defaults()  # A launcher plug-in runs the job in a new process.
     values = cast(Values, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-    if numbered and HydraConfig.get().mode == RunMode.MULTIRUN and isinstance(values.get("run"), dict):
-        values["run"]["dir"] = os.path.join(str(values["run"].get("dir")), str(HydraConfig.get().job.num))
+    if trains and HydraConfig.get().mode == RunMode.MULTIRUN and isinstance(values.get("run"), dict):
+        values["run"]["dir"] = numbered(str(values["run"].get("dir")), "")
     return values
+
+
+def numbered(path: str, suffix: str) -> str:
+    """So that the jobs of a sweep do not overwrite each other. Without a `suffix` the path is a folder's."""
+    if HydraConfig.get().mode != RunMode.MULTIRUN:
+        return path
+    number = HydraConfig.get().job.num
+    return f"{path[: -len(suffix)]}-{number}{suffix}" if suffix else os.path.join(path, str(number))
 
 
 def _reworded(error: Exception) -> UserError:
@@ -159,4 +167,6 @@ def _keys_near(cause: BaseException | None, key: str) -> list[str]:
     section, parent = key.partition(".")[0], getattr(cause, "parent_node", None)
     if isinstance(parent, DictConfig) and "." in str(getattr(cause, "full_key", "")):
         known += [f"{section}.{name!s}" for name in parent]
+    elif isinstance(parent, DictConfig):  # A command's own keys, such as `out`.
+        known += [str(name) for name in parent]
     return list(dict.fromkeys(known))

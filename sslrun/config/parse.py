@@ -36,7 +36,15 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     # The method comes last, because finding its schema imports torch.
     for name in sorted(SECTIONS, key=lambda name: name == "loss"):
         section = values.get(name, {})
-        sections[name] = fill(_schema(name, section), section, name, common_keys())
+        try:
+            sections[name] = fill(_schema(name, section), section, name, common_keys())
+        except UnknownKey:
+            if name == "model" and isinstance(values.get("loss"), Mapping):
+                from sslrun.methods.table import require_fitting_model
+
+                # The key may be a ViT's, from the YAML of a method that needs one.
+                require_fitting_model(str(values["loss"].get("name")), str(section.get("name")))
+            raise
     seed = next(field for field in dataclasses.fields(Config) if field.name == "seed")
     config = Config(**sections, seed=checked("seed", values.get("seed", seed.default), int, rules_of(seed)))
     _make_paths_absolute(config)

@@ -73,10 +73,9 @@ class Found(NamedTuple):
 
 def find_backbone(tensors: Tensors, wanted: Collection[str]) -> Found:
     """The first place with any of the `wanted` names, or else the first that exists, with its tensors renamed."""
-    if all(name in tensors for name in wanted):
-        return Found("the tensors", tensors)
     places = []
-    for place, prefix in _PLACES.items():
+    # A user's backbone may have a submodule called `backbone` or `model`.
+    for place, prefix in ({"the tensors": ""} if tensors.keys() >= set(wanted) else _PLACES).items():
         matches = ((re.match(prefix, name), tensor) for name, tensor in tensors.items())
         inside = {match.string[match.end() :]: tensor for match, tensor in matches if match}
         if inside:

@@ -105,7 +105,7 @@ def _require_fit(tensors: Tensors, state: Tensors, weights: Weights, model: Mode
     ]
     if lines:
         chosen = f"model={model.name}" + (f" model.arch={model.arch}" if hasattr(model, "arch") else "")  # type: ignore[attr-defined]
-        raise UserError("\n".join([f"{chosen} does not fit {what}. Tensors:", *lines, _cure(tensors, weights)]))
+        raise UserError("\n".join([f"{chosen} does not fit {what}:", *lines, _cure(tensors, weights)]))
     if spoilt := next((name for name, tensor in tensors.items() if not _usable(tensor, state[name])), None):
         raise UserError(
             f"{spoilt} in {weights.path} does not hold finite, plain numbers.\n"

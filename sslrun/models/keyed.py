@@ -32,6 +32,7 @@ class KeyedDrop(nn.Module):
         """Decides for each entry of the first `axes` axes: 1 drops samples, 2 channels and None elements."""
         super().__init__()
         self._draws, self._layer, self._axes = draws, draws.layers, axes
+        self.p = chance  # timm's attention reads it.
         self._threshold = round(chance * _RANGE)
         self._gain = 1 / (1 - chance) if rescale and chance < 1 else 1.0
         draws.layers += 1

@@ -74,6 +74,7 @@ CASES = {
     "distributed.static_graph=true distributed.find_unused_parameters=true": "static_graph=true says",
     "model=vit_tiny data.size=28 model.patch_size=16": "data.size=28 is not a multiple of model.patch_size=16",
     "model=vit_tiny data.size=64 views.local_count=1 views.local_size=4": "is below model.patch_size=8",
+    "loss=mae model=convnet": "needs one of sslrun's ViTs",
     "views.global_count=1": "loss=simclr needs 2 views",
 }
 

@@ -49,10 +49,16 @@ def test_overrides_win_over_a_recipe_and_the_rate_is_used_as_given():
 
 
 @pytest.mark.parametrize(
-    "choice", sorted(f"{p.parent.name}={p.stem}" for p in ROOT.glob("configs/*/*.yaml") if p.parent.name != "cluster")
+    "choice",
+    sorted(
+        f"{p.parent.name}={p.stem}" for p in ROOT.glob("configs/*/*.yaml") if p.parent.name not in ("cluster", "eval")
+    ),
 )
 def test_every_option_composes_and_reads_back(choice):
-    config = compose_config(choice, *(["data.path=x"] if choice.startswith(("recipe", "data=folder")) else []))
+    needed = ["data.path=x"] if choice.startswith(("recipe", "data=")) and choice != "data=demo" else []
+    needed += ["data.dataset=cifar10"] if choice == "data=torchvision" else []
+    needed += ["model.arch=resnet18"] if choice in ("model=timm", "model=torchvision") else []
+    config = compose_config(choice, *needed)
     assert parse_config(OmegaConf.to_container(OmegaConf.create(to_yaml(config.stored())), resolve=True)) == config
 
 

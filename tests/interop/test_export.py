@@ -27,7 +27,9 @@ NORMALIZATION = ["data.mean=[0.1,0.2,0.3]", "data.std=[0.5,0.6,0.7]"]
 @pytest.fixture(scope="module")
 def run(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    train(*images, *TINY, *NORMALIZATION, "train.steps=2", "distributed=fsdp", "distributed.nproc=3", f"run.dir={folder}")
+    train(
+        *images, *TINY, *NORMALIZATION, "train.steps=2", "distributed=fsdp", "distributed.nproc=3", f"run.dir={folder}"
+    )
     return folder
 
 
@@ -71,7 +73,7 @@ def full(*values):
         (LibraryConfig("timm", "test_vit", options={"depth": 1}), 32, "timm", "w.pt"),
         (LibraryConfig("torchvision", "mobilenet_v3_small"), 32, "torchvision", "w.safetensors"),
         (ConvNetConfig("convnet", 4), 16, "onnx", "w.onnx"),
-        (ViTConfig("vit_tiny", depth=1, registers=1), 16, "onnx", "w.onnx"),
+        full(ViTConfig("vit_tiny", depth=1, registers=1), 16, "onnx", "w.onnx"),
         full(LibraryConfig("torchvision", "convnext_tiny"), 32, "torchvision", "w.pt"),
         full(LibraryConfig("torchvision", "resnext50_32x4d", stem="small"), 16, "torchvision", "w.pt"),
         full(LibraryConfig("timm", "test_efficientnet", drop_path=0.2), 32, "onnx", "w.onnx"),
@@ -126,7 +128,9 @@ def test_a_wrong_export_replaces_nothing(run):
 def test_the_best_checkpoint_and_a_sweep(run):
     (best,) = (run / "checkpoints/best").iterdir()
     before = sorted(run.rglob("*"))
-    assert export(f"run.dir={run}", "run.checkpoint=best", "out=a.pt,b.safetensors", "-m").count(f"from {best}") == 2
+    assert (
+        export(f"run.dir={run}", "run.checkpoint=best", "out=w.pt", "data.size=16,24", "-m").count(f"from {best}") == 2
+    )
     assert len(os.listdir()) == 6 and sorted(run.rglob("*")) == before
 
 

@@ -172,7 +172,9 @@ def test_moco_v3s_small_vit_needs_its_twelve_heads():
     with pytest.raises(UserError, match=r"model.options.num_heads=12"):
         loaded(ViTConfig("vit_small", depth=1), "w.pth.tar")
     options = {"num_heads": 12, "depth": 1, "patch_size": 8}
-    assert_same_features(loaded(LibraryConfig("timm", "vit_small_patch16_224", options=options), "w.pth.tar"), reference)
+    assert_same_features(
+        loaded(LibraryConfig("timm", "vit_small_patch16_224", options=options), "w.pth.tar"), reference
+    )
 
 
 class Trap:
@@ -218,7 +220,12 @@ def test_a_bad_file_is_refused_before_anything_starts(expected):
 
 @pytest.mark.parametrize(
     ("weights", "expected"),
-    [("nowhere.pt", "No such file"), (".", "not a run"), ("", "shell variable"), ("pretrained", "no published weights")],
+    [
+        ("nowhere.pt", "No such file"),
+        (".", "not a run"),
+        ("", "shell variable"),
+        ("pretrained", "no published weights"),
+    ],
 )
 def test_refused_sources(weights, expected):
     assert expected in refused(f"model.weights={weights}")
@@ -237,7 +244,7 @@ def test_student_and_teacher_start_from_the_weights_on_every_rank(images):
 def test_a_run_continues_without_its_weights_file(images):
     torch.save(timm_vit().state_dict(), "w.pt")
     arguments = [*images, *SMALL, "model=vit_tiny", "model.depth=2", "model.width=64", "model.weights=w.pt"]
-    arguments += ["train.steps=2", "eval.every_steps=0"]
+    arguments += ["train.steps=2", "eval.every_steps=0", "loss.hidden_dim=16"]
     train(*arguments, "run.dir=whole")
     train(*arguments, "run.dir=broken", "train.stop_at=1")
     os.remove("w.pt")

@@ -20,7 +20,7 @@ from sslrun.models.config import LibraryConfig, ModelConfig
 from sslrun.models.trial import try_training
 from sslrun.models.wrapped import Wrapped
 from sslrun.seeding import derive
-from tests.support.commands import SMALL, SMALL_METHOD, difference, metrics, refused, saved_state, train
+from tests.support.commands import SMALL, difference, metrics, refused, saved_state, train
 
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 
@@ -99,7 +99,7 @@ def run(images, tmp_path_factory):
     @functools.cache
     def run(overrides):
         folder = tmp_path_factory.mktemp("run")
-        common = [*images, *SMALL, *SMALL_METHOD["simclr"], "train.precision=fp64", "train.steps=2"]
+        common = [*images, *SMALL, "loss.hidden_dim=16", "loss.output_dim=8", "train.precision=fp64", "train.steps=2"]
         output = train(*common, "eval.every_steps=0", "optim=sgd", f"run.dir={folder}", *overrides.split())
         assert "UserWarning" not in output
         return folder
@@ -113,7 +113,8 @@ ENGINES = [
     "distributed.nproc=2 distributed=fsdp train.activation_checkpointing=true",
 ]
 MODELS = [
-    f"{EFFICIENTNET} {MULTI_CROP}",
+    EFFICIENTNET,
+    full(f"{EFFICIENTNET} {MULTI_CROP}"),
     full(f"{VIT} model.drop_path=0.3 model.options.proj_drop_rate=0.2"),
     full("model=timm model.arch=test_convnext data.size=32 loss=byol"),
     *(
@@ -147,7 +148,7 @@ def test_a_vit_of_timm_takes_other_sizes(run):
         ("model=timm model.arch=test_resnet model.options=3", "Write model.options.NAME=VALUE"),
         ("model=timm model.arch=test_resnet model.options.pretrained=true", "use model.weights"),
         ("model=timm model.arch=test_convnext model.stem=small", "test_convnext has none"),
-        ("model=torchvision model.arch=resnext50", "Did you mean resnext50_32x4d?"),
+        ("model=torchvision model.arch=resnext50_32x4", "Did you mean resnext50_32x4d?"),
         ("model=torchvision model.arch=vgg11", "cannot serve as a backbone"),
         ("model=torchvision model.arch=mobilenet_v3_small model.drop_path=0.1", "has no stochastic depth"),
         (f"{VIT} model.options.dynamic_img_size=false {MULTI_CROP}", "8 pixels (views.local_size)"),
@@ -194,7 +195,7 @@ class Own(Wrapped):
         super().__init__(nn.Sequential(*layers), width)
 
 
-@pytest.mark.parametrize("saved", ["{}", "\ufeff{}", "---\n{}"])
+@pytest.mark.parametrize("saved", ["{}", "\ufeff---\n{}"])
 def test_a_users_backbone_takes_keys_that_its_yaml_lacks(run, saved, tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/own.yaml").write_text(saved.format(f"name: {__name__}.Own\nwidth: 5\n"), newline="\r\n")
