@@ -1,32 +1,86 @@
-"""Tells a collapse from the health of the training batches' features."""
+"""Tells a collapse from the vectors that a training batch gave. docs/training.md has the evidence for the limits.
 
-from dataclasses import dataclass
+The backbone's features hardly show an early collapse, because the head takes the brunt. So the method's embeddings
+are watched too. A low rank alone is no symptom: healthy BYOL and SimSiam start with three or four directions.
+"""
 
-IMAGES = 256
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from sslrun.evaluation.health import rankme, spectrum, spread
+
+IMAGES, DIMENSIONS = 128, 2048
 """Of a batch, the most that are looked at."""
+PATIENCE = 3
+"""Checks in a row that start the alarm, or end it."""
+
+_FALL = 0.1
+"""A symptom needs its figure below this share of the first: an untrained network can look collapsed."""
+_PARALLEL_SPREAD = 0.02
+_SHRUNK_SPREAD = 0.7
+"""A loss on directions alone may let the scale fall, but it keeps them spread."""
+_FLAT_TAIL = 0.015
+_FEWEST_FOR_TAIL = 8
+
+_ADVICE = (
+    "Such features are of no use. Check that the part of the method that prevents a collapse is on (predictor, "
+    "stop-gradient, variance term, centring). If it is, try a lower optim.lr, more optim.warmup_fraction, less "
+    "optim.weight_decay or stronger views."
+)
+
+Signs = dict[str, float]
+
+
+def signs_of(features: Tensor, embeddings: Tensor | None) -> Signs:
+    """Both have a row an image."""
+    signs = {"feature_rankme": rankme(features), "feature_spread": spread(features)}
+    if embeddings is not None:
+        signs["embedding_spread"] = spread(embeddings)
+        signs["embedding_std"] = float(embeddings.double().var(dim=0, correction=0).mean().sqrt())
+        if min(embeddings.shape) >= _FEWEST_FOR_TAIL:
+            signs["embedding_tail"] = float(spectrum(embeddings)[2:].sum())
+    return signs
+
+
+def symptom(now: Signs, first: Signs) -> str | None:
+    def fell(key: str, limit: float = float("inf")) -> bool:
+        return key in now and key in first and now[key] < min(limit, _FALL * first[key])
+
+    for name in ("feature", "embedding"):
+        if fell(key := f"{name}_spread", _PARALLEL_SPREAD):
+            return f"all images' {name}s point the same way (spread {now[key]:.2g}, at first {first[key]:.2g})"
+    if fell(key := "embedding_std") and now["embedding_spread"] < _SHRUNK_SPREAD:
+        return f"the embeddings are shrinking to a point (standard deviation {now[key]:.2g}, at first {first[key]:.2g})"
+    if fell(key := "embedding_tail", _FLAT_TAIL):
+        return (
+            f"the embeddings vary in only one or two directions (the others hold {now[key]:.1%} of the variance, "
+            f"at first {first[key]:.0%})"
+        )
+    return None
 
 
 @dataclass
 class CollapseAlarm:
     """Plain values, so that a manifest can hold it."""
 
-    untrained: dict[str, float] | None = None
-    """The health at the first check."""
-    strikes: int = 0
-    """Checks in a row that found a symptom."""
+    first: Signs = field(default_factory=dict)
+    """Of the first check."""
+    ringing: bool = False
+    streak: int = 0
+    """Checks in a row that spoke against `ringing`."""
     fired_at: int | None = None
     """The step at which it last began to ring."""
 
-    @property
-    def ringing(self) -> bool:
-        return self.strikes >= 2
-
-    def check(self, health: dict[str, float], step: int) -> str | None:
-        """Returns what to tell the user, when that changes."""
-        self.untrained = self.untrained or health
-        rang = self.ringing
-        self.strikes = self.strikes + 1 if health["spread"] < 0.05 * self.untrained["spread"] else 0
-        if self.ringing and not rang:
-            self.fired_at = step
-            return f"The features have collapsed by step {step}: all images give nearly the same vector."
-        return None
+    def check(self, signs: Signs, step: int) -> str | None:
+        """Returns what to tell the user, when the alarm starts or ends."""
+        self.first = signs | self.first
+        found = symptom(signs, self.first)
+        self.streak = self.streak + 1 if bool(found) != self.ringing else 0
+        if self.streak < PATIENCE:
+            return None
+        self.ringing, self.streak = not self.ringing, 0
+        if not self.ringing:
+            return f"The features have recovered from their collapse by step {step}."
+        self.fired_at = step
+        return f"The features have collapsed by step {step}: {found}. {_ADVICE}"

@@ -37,7 +37,7 @@ _SHARED_FOLDER_PATIENCE_S = 70
 """NFS may remember for a minute that a name was missing."""
 
 
-def train_rank(plan: Plan, device: torch.device, cores: int) -> None:
+def train_rank(plan: Plan, device: torch.device, cores: int, with_verdict: bool = True) -> None:
     """`cores` is this rank's share of its node."""
     folder = RunFolder(plan.config.run.dir)
     with contextlib.ExitStack() as stack:
@@ -47,14 +47,16 @@ def train_rank(plan: Plan, device: torch.device, cores: int) -> None:
             stack.enter_context(logging_to_file(folder.log))
         _require_shared(folder, plan.config.distributed.timeout_s)
         try:
-            _train(plan, folder, Precision.resolve(plan.config.train.precision, device), cores, stack)
+            _train(plan, folder, Precision.resolve(plan.config.train.precision, device), cores, with_verdict, stack)
         except BaseException as error:
             # Rank 0 may be killed before it learns of another rank's failure.
             folder.mark_failed(str(error) or type(error).__name__, refused=isinstance(error, UserError))
             raise
 
 
-def _train(plan: Plan, folder: RunFolder, precision: Precision, cores: int, stack: contextlib.ExitStack) -> None:
+def _train(
+    plan: Plan, folder: RunFolder, precision: Precision, cores: int, with_verdict: bool, stack: contextlib.ExitStack
+) -> None:
     config, splits = plan.config, plan.splits
     sampler = StepSampler(len(splits.train), config.train.batch_size, config.seed, comm.rank(), comm.world_size())
     checkpoints = CheckpointStore(folder.checkpoints, config.checkpoint, config.distributed.timeout_s)
@@ -105,7 +107,7 @@ def _train(plan: Plan, folder: RunFolder, precision: Precision, cores: int, stac
             monitor.finished(trainer.progress.step)
         monitor.close()
         folder.set_status("stopped" if reason else "finished", trainer.progress.step, reason)
-        for line in verdict(trainer, folder, reason):
+        for line in verdict(trainer, folder, reason) if with_verdict else ():
             log.info(line)
     comm.largest(0)  # A launcher may end all ranks once one has left.
 

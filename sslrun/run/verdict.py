@@ -4,6 +4,7 @@ import shlex
 import statistics
 from collections.abc import Iterator
 
+from sslrun.evaluation.alarm import PATIENCE
 from sslrun.run_folder import RunFolder
 from sslrun.training.trainer import Trainer
 
@@ -59,7 +60,7 @@ def _judgement(trainer: Trainer) -> Iterator[str]:
         yield f"The features have collapsed: see the alarm at step {alarm.fired_at}."
     elif alarm and alarm.fired_at:
         yield f"The collapse alarm rang at step {alarm.fired_at}, and the features have recovered since."
-    elif alarm and len(trainer.monitor.series("health/alarm")) > 2:
+    elif alarm and len(trainer.monitor.series("health/alarm")) > PATIENCE:
         yield "No collapse was seen."
     if 0 in knn and len(knn) > 1:
         gain = knn[max(knn)] - knn[0]

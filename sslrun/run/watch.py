@@ -33,7 +33,7 @@ def build_watch(config: Config, learner: Learner, train: Loader, val: Loader | N
     elif config.monitor.probe and classes > 1:
         probe = OnlineProbe(feature_dim, classes, engine.precision)
     alarm = None if config.monitor.alarm == "none" else CollapseAlarm()
-    return Watch(config.monitor, config.eval, SilentMonitor(), validator, inspector, probe, alarm)
+    return Watch(config.monitor, config.eval, SilentMonitor(), validator, inspector, probe, alarm, method.embedding)
 
 
 def best_metric(config: Config, watch: Watch) -> str | None:

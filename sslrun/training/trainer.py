@@ -81,7 +81,7 @@ class Trainer:
     def _train(self) -> None:
         first, total = self.progress.step, self.progress.total_steps
         steps = range(first, min(total, self.config.stop_at or total))
-        tracer = Tracer(self.traces, getattr(self.config, "profile", 0), steps, self.learner.engine.precision.device)
+        tracer = Tracer(self.traces, self.config.profile, steps, self.learner.engine.precision.device)
         batches = self.loader.augmented(self.sampler, steps, replace=True, total_steps=total)
         with contextlib.closing(batches), contextlib.closing(tracer):
             for step in steps:
@@ -92,7 +92,7 @@ class Trainer:
                     if step == first:
                         self._before_first_step(batch)
                     self._result = self.learner.step(batch, self.progress, measure_norm=logs)
-                    collapsed = self.watch.follow(self._result.features, batch.labels, self.progress)
+                    collapsed = self.watch.follow(self._result.outputs or {}, batch.labels, self.progress)
                     del batch  # Frees its memory for the next.
                 self.progress = dataclasses.replace(self.progress, step=step + 1)
                 self.monitor.step_done()

@@ -13,13 +13,14 @@ from torch import Tensor
 from sslrun import comm
 from sslrun.checkpoint.manifest import Manifest
 from sslrun.checkpoint.tensors import TensorReader
-from sslrun.evaluation import alarm
+from sslrun.evaluation.alarm import DIMENSIONS, IMAGES, CollapseAlarm, signs_of
 from sslrun.evaluation.batches import BetweenBatches
 from sslrun.evaluation.config import EvalConfig
 from sslrun.evaluation.health import health, spectrum
 from sslrun.evaluation.inspection import Inspector
 from sslrun.evaluation.online_probe import OnlineProbe
 from sslrun.evaluation.validation import Validator
+from sslrun.methods.base import Outputs
 from sslrun.monitor.config import MonitorConfig
 from sslrun.monitor.monitor import SilentMonitor
 from sslrun.monitor.sample import Sample
@@ -43,26 +44,26 @@ class Watch:
     validator: Validator | None
     inspector: Inspector | None
     probe: OnlineProbe | None
-    alarm: alarm.CollapseAlarm | None
+    alarm: CollapseAlarm | None
+    embedding: str | None
+    """The output that the alarm watches besides the features."""
 
-    def follow(self, features: Tensor | None, labels: Tensor, progress: Progress) -> bool:
-        """Takes the features of the step that began at `progress`. Returns whether a collapse is to stop the run."""
-        if features is None:
-            if self.probe or self.alarm:
-                log.warning("This method's outputs have no `features`, so there is no probe and no collapse alarm.")
+    def follow(self, outputs: Outputs, labels: Tensor, progress: Progress) -> bool:
+        """Takes this rank's outputs of the step that began at `progress`. Returns whether to stop the run."""
+        if "features" not in outputs and (self.probe or self.alarm):
+            log.warning("This method's outputs have no `features`, so there is no probe and no collapse alarm.")
             self.probe = self.alarm = None
-            return False
         if self.probe:
-            self.probe.learn(features, labels, progress)
+            self.probe.learn(outputs["features"], labels, progress)
         step = progress.step + 1
         if self.alarm is None or (step > 1 and step % self.config.alarm_every):
             return False
-        # The first images of the global batch, on any number of ranks.
-        batch = comm.gather(features[: math.ceil(alarm.IMAGES / comm.world_size())])[: alarm.IMAGES]
-        figures = _from_first_rank(lambda: health(batch.cpu()))
-        if news := self.alarm.check(figures, step):
+        features = _first_rows(outputs["features"])
+        embeddings = _first_rows(outputs[self.embedding]) if self.embedding else None
+        signs = _from_first_rank(lambda: signs_of(features, embeddings))
+        if news := self.alarm.check(signs, step):
             log.warning(news)
-        logged = {f"health/batch_{key}": value for key, value in figures.items()}
+        logged = {f"health/batch_{key}": value for key, value in signs.items()}
         self.monitor.record(step, {**logged, "health/alarm": int(self.alarm.ringing)})
         return self.alarm.ringing and self.config.alarm == "stop"
 
@@ -110,7 +111,13 @@ class Watch:
             for name, piece in pieces.items():
                 reader.fill(name, piece)
         if self.alarm and "alarm" in manifest:
-            self.alarm = alarm.CollapseAlarm(**manifest["alarm"])
+            self.alarm = CollapseAlarm(**manifest["alarm"])
+
+
+def _first_rows(output: Tensor) -> Tensor:
+    """Of the global batch's first view, the same on any number of ranks."""
+    rows = (output[:, 0] if output.ndim > 2 else output).flatten(1)
+    return comm.gather(rows[: math.ceil(IMAGES / comm.world_size()), :DIMENSIONS])[:IMAGES].cpu()
 
 
 def _from_first_rank(produce: Callable[[], Figures]) -> Figures:
