@@ -28,7 +28,7 @@ def build_optimizer(
     if config.name == "adamw":
         return torch.optim.AdamW(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
     if config.name == "lars":
-        optimizer: torch.optim.SGD = LARS(groups, config.momentum, config.trust, add_parts)
+        optimizer: torch.optim.SGD = LARS(groups, config.momentum, config.trust, add_parts, config.trust_clip)
     else:
         optimizer = torch.optim.SGD(groups, momentum=config.momentum, fused=True)
     # Fused SGD creates all buffers in its first step or none, which fails once a frozen layer thaws.

@@ -29,6 +29,7 @@ class OptimConfig:
     clip_norm: float | None = setting("Limit on the global norm of the gradient.", None, above=0)
     momentum: float = setting("For SGD and LARS.", 0.9, at_least=0, below=1)
     trust: float = setting("LARS's trust coefficient.", 0.001, above=0)
+    trust_clip: bool = setting("LARS's scale is not multiplied by the rate but capped by it, as in LARC.", False)
     betas: list[float] = setting("For AdamW.", [0.9, 0.999], length=2, at_least=0, below=1)
     eps: float = setting("For AdamW.", 1e-8, above=0)
 

@@ -20,11 +20,12 @@ class LARS(torch.optim.SGD):
         momentum: float,
         trust: float,
         add_parts: Callable[[Tensor], Tensor],
+        clip: bool = False,
     ) -> None:
         """`add_parts` sums per-tensor values over the ranks that hold parts of the same tensors."""
         groups = [{**group, "weight_decay": 0.0, "decay": group["weight_decay"]} for group in groups]
         super().__init__(groups, momentum=momentum, fused=True)
-        self._trust, self._add_parts = trust, add_parts
+        self._trust, self._add_parts, self._clip = trust, add_parts, clip
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -37,5 +38,7 @@ class LARS(torch.optim.SGD):
             weight_norms, update_norms = self._add_parts(squared_norms(weights + updates)).sqrt().chunk(2)
             usable = (weight_norms > 0) & (update_norms > 0)
             ratios = torch.where(usable, self._trust * weight_norms / update_norms, 1.0)
+            if self._clip:
+                ratios = (ratios / group["lr"]).clamp(max=1)
             torch._foreach_mul_(updates, ratios.unbind())
         super().step()

@@ -74,6 +74,17 @@ def test_lars_equals_timms_without_decay():
     torch.testing.assert_close(mine["conv.weight"], theirs["conv.weight"], atol=1e-12, rtol=0)
 
 
+@pytest.mark.parametrize("trust", [0.002, 0.04])  # Never capped, and capped from the third step on.
+def test_clipped_lars_equals_timms(trust):
+    mine = trained(lambda weights: built(OptimConfig("lars", weight_decay=0, trust=trust, trust_clip=True), weights))
+    theirs = trained(
+        lambda weights: Lars(
+            weights.values(), momentum=0.9, trust_coeff=trust, eps=0, trust_clip=True, always_adapt=True
+        )
+    )
+    torch.testing.assert_close(mine["conv.weight"], theirs["conv.weight"], atol=1e-12, rtol=0)
+
+
 def test_only_the_matrices_of_a_vit_decay():
     network = build_backbone(ViTConfig("vit_tiny", depth=1), 32)
     layers = ["patch_embed.proj", "blocks.0.attn.qkv", "blocks.0.attn.proj", "blocks.0.mlp.fc1", "blocks.0.mlp.fc2"]

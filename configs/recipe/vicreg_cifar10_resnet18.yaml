@@ -1,0 +1,41 @@
+# @package _global_
+# Source: vturrisi/solo-learn: scripts/pretrain/cifar/vicreg.yaml and README.md.
+# Published, and not reproduced here: 92.07% top-1. The table does not say whether the linear probe is the online or the
+#   offline one.
+# Departures: the common ones in docs/recipes.md.
+defaults:
+  - override /data: folder
+  - override /model: resnet18
+  - override /loss: vicreg
+
+data:
+  size: 32
+  mean: [0.4914, 0.4822, 0.4465]
+  std: [0.2470, 0.2435, 0.2616]
+train:
+  batch_size: 256
+  epochs: 1000
+loss:
+  hidden_dim: 2048
+  output_dim: 2048
+  batch_norm: true
+  invariance_weight: 25
+  variance_weight: 25  # solo-learn adds the two views' terms, as sslrun does.
+  covariance_weight: 1
+views:
+  global_scale: [0.2, 1.0]
+  brightness: 0.4
+  contrast: 0.4
+  saturation: 0.2
+  hue: 0.1
+  blur_p: [0.0]
+  solarize_p: [0.1]
+optim:
+  name: lars
+  base_lr: 0.3
+  lr_scaling: linear
+  weight_decay: 1.0e-4
+  warmup_fraction: 0.01
+  trust: 0.02
+  trust_clip: true
+  final_lr_fraction: 0.0
