@@ -14,7 +14,7 @@ loss:
   batch_norm: false
   output_norm: false
   prototypes: ${by_size:512,65536}
-  momentum: ${by_size:0.9,0.994}
+  momentum: ${by_size:0.9,0.992}
   final_momentum: 1.0
   temperature: 0.1
   teacher_temperature: 0.04

@@ -6,4 +6,4 @@ layers: 2
 batch_norm: true
 momentum: ${by_size:0.9,0.99}
 final_momentum: 1.0
-temperature: 0.2
+temperature: ${by_size:0.2,1.0}

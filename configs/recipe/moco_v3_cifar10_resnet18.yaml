@@ -2,7 +2,6 @@
 # Source: vturrisi/solo-learn: scripts/pretrain/cifar/mocov3.yaml and README.md.
 # Published, and not reproduced here: 93.10% top-1. The table does not say whether the linear probe is the online or the
 #   offline one.
-# Departures, besides the common ones in docs/recipes.md: the predictor ends in BatchNorm.
 defaults:
   - override /data: folder
   - override /model: resnet18

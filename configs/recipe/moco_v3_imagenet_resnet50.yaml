@@ -1,8 +1,6 @@
 # @package _global_
 # Source: facebookresearch/moco-v3: CONFIG.md (ResNet-50, 300 epochs) and main_moco.py.
 # Published, and not reproduced here: 72.8% top-1, linear.
-# Departures, besides the common ones in docs/recipes.md: the predictor ends in BatchNorm, as the authors' does only for
-#   ViTs.
 defaults:
   - override /data: folder
   - override /model: resnet50

@@ -1,2 +1,5 @@
 defaults:
   - byol
+  - _self_
+
+global_scale: ${by_size:[0.3,1.0],[0.2,1.0]}

@@ -13,6 +13,7 @@ from sslrun.methods.contrast import log_partition
 from sslrun.methods.teacher import Teacher
 from sslrun.models.backbone import Backbone
 from sslrun.models.heads import mlp
+from sslrun.models.vit import VisionTransformer
 from sslrun.schedules import Progress
 from sslrun.settings import setting
 
@@ -39,7 +40,8 @@ class MoCoV3(Method):
         hidden, output = config.hidden_dim, config.output_dim
         widths = [backbone.feature_dim, *[hidden] * (config.layers - 1), output]
         self.head = mlp(widths, config.batch_norm, last_norm=True)
-        self.predictor = mlp([output, hidden, output], config.batch_norm, last_norm=True)
+        for_vit = isinstance(backbone, VisionTransformer)  # As in the authors' code.
+        self.predictor = mlp([output, hidden, output], config.batch_norm, last_bias=False, last_norm=for_vit)
         self.teacher = Teacher(self, ["backbone", "head"])
 
     def encode(self, batch: Batch) -> Outputs:
