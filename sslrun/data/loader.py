@@ -50,7 +50,7 @@ class Loader:
         self, source: Source, data: DataConfig, views: ViewsConfig, precision: Precision, workers: int
     ) -> None:
         self.source, self._size, self._views = source, data.size, views
-        self._workers, self._device = workers, precision.device
+        self.workers, self._device = workers, precision.device
         self.augmenter = Augmenter(data, views, precision.device, precision.dtype)
         self.skipped: dict[int, str] = {}
         """Unreadable images, with the reason, that were met since the owner last emptied this."""
@@ -80,7 +80,7 @@ class Loader:
     def _crops(
         self, cropper: Cropper, plan: Plan, numbers: Sequence[int], stages: _Stages | None = None
     ) -> Iterator[Crops]:
-        workers, on_gpu = min(self._workers, len(numbers)), self._device.type == "cuda"
+        workers, on_gpu = min(self.workers, len(numbers)), self._device.type == "cuda"
         # Schedulers and terminals signal every process of a job. Workers must live on while their rank saves.
         with warnings.catch_warnings(), processes.stop_signals_blocked():
             warnings.filterwarnings("ignore", "This DataLoader will create")

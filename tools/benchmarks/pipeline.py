@@ -1,4 +1,4 @@
-"""The input pipeline on one core, beside decoding alone and lightly's SimCLRTransform."""
+"""The input pipeline on one core, beside decoding alone and lightly's transform for SimCLR or DINO."""
 
 import argparse
 import itertools
@@ -6,18 +6,20 @@ import os
 import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
 from sslrun.config.compose import compose_config
+from sslrun.config.schema import Config
 from sslrun.data.cache import cached_if_small
 from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.data.crops import Cropper
 from sslrun.data.loader import Loader
 from sslrun.data.sampler import StepSampler
-from sslrun.data.source import Picture, Source
 from sslrun.data.splits import open_splits
+from sslrun.data.subset import Subset
 from sslrun.hardware import keep_freed_memory
 from sslrun.precision import Precision
 from tools.benchmarks.lightly_peer import Views
@@ -28,35 +30,37 @@ STAGES = {
     "decode": "decoding alone, sslrun",
     "workers": "sslrun's worker stage",
     "whole": "sslrun's whole pipeline",
-    "lightly": "lightly's SimCLRTransform",
+    "lightly": "lightly's transform",
 }
 
 
-class _Head(Source):
-    """The first images of a source."""
+class _DinoViews(Views):
+    def __init__(self, config: Config, paths: list[str], in_memory: bool) -> None:
+        from lightly.transforms import DINOTransform  # After lightly_peer has turned off its version check.
 
-    def __init__(self, source: Source, count: int) -> None:
-        super().__init__(source.labels[:count], source.classes)
-        self._source = source
+        super().__init__(config, paths, in_memory)
+        views, sizes = config.views, config.views.sizes(config.data.size)
+        # Its colours, blur and solarization default to the paper's, as ours do above 64 pixels.
+        self._transform = DINOTransform(
+            global_crop_size=sizes[0],
+            global_crop_scale=tuple(views.global_scale),
+            local_crop_size=sizes[-1],
+            local_crop_scale=tuple(views.local_scale),
+            n_local_views=views.local_count,
+        )
 
-    def name(self, index: int) -> str:
-        return self._source.name(index)
 
-    def open(self, index: int) -> Picture:
-        return self._source.open(index)
-
-
-def epoch_runner(stage: str, folder: str, size: int) -> tuple[Callable[[int], object], int]:
+def epoch_runner(stage: str, config: Config) -> tuple[Callable[[int], object], int]:
     """A function that runs one epoch of the stage, and the images in it. Small images are held in memory."""
-    # lightly's transform does not solarize.
-    config = compose_config("data=folder", f"data.path={folder}", f"data.size={size}", "views.solarize_p=0")
+    size, source = config.data.size, open_splits(config.data).train
     small = size <= SMALL_IMAGE_SIDE
-    source: Source = _Head(open_splits(config.data).train, 2048 if small else 200)
+    source = Subset(source, np.arange(min(len(source), 2048 if small else 200)))
     paths, batch_size = [source.name(index) for index in range(len(source))], 256 if small else 50
     if stage == "pillow":
         return lambda epoch: [Image.open(path).load() and None for path in paths], len(paths)
     if stage == "lightly":
-        loader = DataLoader(Views(config, paths, in_memory=small), batch_size)
+        views = _DinoViews if config.loss.name == "dino" else Views
+        loader = DataLoader(views(config, paths, in_memory=small), batch_size)
         return lambda epoch: [None for _ in loader], len(paths)
     if stage == "decode":
         return lambda epoch: [source.open(index).pixels().shape for index in range(len(paths))], len(paths)
@@ -75,9 +79,9 @@ def epoch_runner(stage: str, folder: str, size: int) -> tuple[Callable[[int], ob
     return run, sampler.steps_per_epoch * batch_size
 
 
-def contender(stage: str, folder: str, size: int) -> Callable[[], float]:
+def contender(stage: str, config: Config) -> Callable[[], float]:
     """Each call runs a new epoch, and returns its images a CPU-second."""
-    run, images = epoch_runner(stage, folder, size)
+    run, images = epoch_runner(stage, config)
     epochs = itertools.count()
 
     def rate() -> float:
@@ -89,19 +93,29 @@ def contender(stage: str, folder: str, size: int) -> Callable[[], float]:
     return rate
 
 
+def use_one_core() -> None:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    torch.set_num_threads(1)
+    keep_freed_memory()  # All share one process, so the peers get this benefit too.
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="JPEG files")
     parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--method", choices=("simclr", "dino"), default="simclr")
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     print_machine("lightly")
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    torch.set_num_threads(1)
-    keep_freed_memory()  # All share one process, so the peers get this benefit too.
+    use_one_core()
+    # lightly's SimCLRTransform does not solarize.
+    method = ["loss=dino"] if args.method == "dino" else ["views.solarize_p=0"]
+    config = compose_config("data=folder", f"data.path={args.folder}", f"data.size={args.size}", *method)
     stages = list(STAGES)[2 if args.size <= SMALL_IMAGE_SIDE else 0 :]
-    rates = alternate({stage: contender(stage, args.folder, args.size) for stage in stages}, args.rounds)
-    print_table([f"{args.size} px", "images a CPU-second"], [(STAGES[s], spread(rates[s])) for s in stages])
+    rates = alternate({stage: contender(stage, config) for stage in stages}, args.rounds)
+    print_table(
+        [f"{args.method}, {args.size} px", "images a CPU-second"], [(STAGES[s], spread(rates[s])) for s in stages]
+    )
     for first, second in (("workers", "pillow"), ("workers", "decode"), ("whole", "lightly")):
         if second in rates:
             print(f"{STAGES[first]} / {STAGES[second]}: {ratios(rates[first], rates[second])}")

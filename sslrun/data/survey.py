@@ -1,0 +1,47 @@
+"""What decoding a sample of a source shows."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from sslrun.data.cache import CachedSource
+from sslrun.data.source import Source, UnreadableImage
+from sslrun.data.sweep import sweep
+from sslrun.seeding import Stream, derive, shuffled
+
+_DARK = 16
+"""The brightest level of 12-bit values in a 16-bit file."""
+
+
+@dataclass
+class Survey:
+    decoded: int
+    unreadable: dict[int, str]
+    shorter_sides: np.ndarray
+    dark: int
+
+    def surely_exceeds(self, fraction: float) -> bool:
+        """Whether a source with only this share of bad images would hardly ever give so many (Chernoff's bound)."""
+        found, expected = len(self.unreadable), fraction * self.decoded
+        return found > expected and (not expected or found * math.log(found / expected) - found + expected > 7)
+
+
+def survey(source: Source, images: int | None, workers: int | None) -> Survey:
+    """A random sample of so many images, or all. A source that is held decoded is always surveyed whole."""
+    count = len(source) if images is None or isinstance(source, CachedSource) else min(images, len(source))
+    indices = np.sort(shuffled(np.arange(count), len(source), derive(Stream.SUBSET)))
+    unreadable, sides, dark = {}, np.zeros(count, np.int32), 0
+    results = sweep(_look_at, source, indices, 0 if source.in_memory else workers, "decoding")
+    for row, (index, result) in enumerate(results):
+        if isinstance(result, UnreadableImage):
+            unreadable[index] = str(result)
+        else:
+            sides[row], dark = result[0], dark + result[1]
+    return Survey(count, unreadable, sides[sides > 0], dark)
+
+
+def _look_at(source: Source, index: int) -> tuple[int, bool]:
+    picture = source.open(index)
+    # The coarsest decoding still reads the whole file.
+    return min(picture.shape), bool(picture.pixels(picture.reductions[-1]).max() <= _DARK)

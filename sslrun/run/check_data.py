@@ -1,0 +1,134 @@
+"""The first half of `sslrun check`: the images, and a picture of their views."""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from PIL import Image
+
+from sslrun.config.schema import Config
+from sslrun.data.loader import Loader
+from sslrun.data.sampler import Samples, StepSampler
+from sslrun.data.source import NO_LABEL, Source
+from sslrun.data.survey import Survey, survey
+from sslrun.errors import UserError
+from sslrun.monitor.skipped import too_many_unreadable
+from sslrun.precision import Precision
+from sslrun.run.plan import Plan
+
+_LISTED = 100
+_PICTURED = 8
+_GAP = 4
+
+
+@dataclass
+class DataFindings:
+    loading_s: float
+    """For decoding a small data set into memory."""
+    shorter_side: int = 0
+    advice: list[str] = field(default_factory=list)
+
+
+def examine_data(plan: Plan, images: int | None, picture: str | None, report: bool) -> DataFindings:
+    """All ranks load the data, and the one that is to `report` looks at it. Raises what would stop the training."""
+    start, refusal = time.perf_counter(), None
+    try:
+        plan.load_small_data()
+    except UserError as error:  # The list of bad files comes first.
+        refusal = error
+    findings = DataFindings(time.perf_counter() - start, advice=list(plan.warnings))
+    if not report:
+        return findings
+    print("Data")
+    config, errors = plan.config, []
+    for role, source in (("training", plan.splits.train), ("validation", plan.splits.val)):
+        if source is None:
+            findings.advice.append(
+                "Nothing is validated. With data.val_path, kNN accuracy shows whether training works."
+            )
+            continue
+        found = survey(source, images, config.data.workers)
+        _describe(role, source, found, listed=None if images is None else _LISTED)
+        findings.advice += _advice(role, source, found, config.data.max_bad_fraction)
+        errors.append(_too_many(source, found, config.data.max_bad_fraction))
+        if role == "training" and len(found.shorter_sides):
+            findings.shorter_side = int(np.median(found.shorter_sides))
+    if error := refusal or next(filter(None, errors), None):
+        raise error
+    if picture:
+        try:
+            _views_picture(config, plan.splits.train).save(picture, "PNG")
+            print(f"  views: {picture!r} shows {_PICTURED} images at most, each above its views")
+        except OSError as failure:
+            findings.advice.append(
+                f"The views could not be saved as {picture!r}: {failure.strerror}. Set out=FILE.png."
+            )
+    print(flush=True)
+    return findings
+
+
+def _describe(role: str, source: Source, found: Survey, listed: int | None) -> None:
+    sizes = np.bincount(source.labels[source.labels != NO_LABEL])
+    sizes, unlabelled = sizes[sizes > 0], len(source) - sizes.sum()
+    classes = f"in {len(sizes):,} classes of {_span(sizes)}" if len(sizes) else "without labels"
+    rest = f", {unlabelled:,} of them without a label" if len(sizes) and unlabelled else ""
+    print(f"  {role}: {len(source):,} images {classes}{rest}")
+    sides = f"; shorter sides of {_span(found.shorter_sides)} pixels" if len(found.shorter_sides) else ""
+    decoded = "all" if found.decoded == len(source) else f"a sample of {found.decoded:,}"
+    print(f"    decoded {decoded}: {len(found.unreadable):,} unreadable{sides}")
+    for index, reason in list(found.unreadable.items())[:listed]:
+        # Quoted, so that no file's name can pass for a line of the report or steer the terminal.
+        print(f"      {source.name(index)!r}: {' '.join(reason.split())}")
+    if listed and len(found.unreadable) > listed:
+        print(f"      and {len(found.unreadable) - listed:,} more, which check.images=all lists")
+
+
+def _span(values: np.ndarray) -> str:
+    return f"{values.min():,}" + (f" to {values.max():,}" if values.max() > values.min() else "")
+
+
+def _too_many(source: Source, found: Survey, limit: float) -> UserError | None:
+    if error := too_many_unreadable(source, found.unreadable, limit):
+        return error
+    if found.decoded < len(source) and found.surely_exceeds(limit):
+        return UserError(
+            f"{len(found.unreadable):,} of {found.decoded:,} sampled images are unreadable, more than "
+            f"data.max_bad_fraction={limit} allows.\nRepair or remove them, or raise the limit. "
+            "check.images=all lists every one."
+        )
+    return None
+
+
+def _advice(role: str, source: Source, found: Survey, limit: float) -> list[str]:
+    advice = []
+    if len(found.unreadable) > limit * found.decoded:
+        advice.append(f"The {role} sample is above data.max_bad_fraction={limit}. Make sure with check.images=all.")
+    elif found.unreadable:
+        fate = "replaced by others" if role == "training" else "left out"
+        rest = " check.images=all finds the rest." if found.decoded < len(source) else ""
+        advice.append(f"The unreadable {role} images will be {fate}, and listed in skipped.tsv.{rest}")
+    if found.dark > found.decoded / 10:
+        advice.append(
+            f"{found.dark / found.decoded:.0%} of the {role} images are almost black. "
+            "If they hold 12-bit values in 16-bit files, rescale them to reach 65535."
+        )
+    return advice
+
+
+def _views_picture(config: Config, source: Source) -> Image.Image:
+    """One column an image: its centre crop, then the views that the first step gets."""
+    loader = Loader(source, config.data, config.views, Precision("fp32", torch.device("cpu")), workers=0)
+    batch = next(loader.augmented(StepSampler(len(source), min(_PICTURED, len(source)), config.seed), [0], True))
+    plain = next(loader.centered({0: Samples(batch.indices, batch.keys)}, [0]))
+    side = min(max(config.data.size, 96), 224)
+    rows = [(view, min(side, side * view.shape[-1] // config.data.size)) for view in (*plain.views, *batch.views)]
+    size = (len(batch) * (side + _GAP) + _GAP, sum(length + _GAP for _, length in rows) + _GAP)
+    sheet, top = Image.new("RGB", size, "white"), _GAP
+    for view, length in rows:
+        tiles = loader.augmenter.restore(view).mul(255).round().to(torch.uint8).permute(0, 2, 3, 1).numpy()
+        for column, pixels in enumerate(tiles):
+            tile = Image.fromarray(pixels).resize((length, length), Image.Resampling.NEAREST)
+            sheet.paste(tile, (column * (side + _GAP) + _GAP, top))
+        top += length + _GAP
+    return sheet

@@ -1,0 +1,179 @@
+"""The second half of `sslrun check`: from a trial to the estimates for the real run, and advice."""
+
+import os
+import shutil
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from sslrun.config.schema import Config
+from sslrun.errors import UserError
+from sslrun.precision import Precision
+from sslrun.run.check_data import DataFindings
+from sslrun.run.trial import Measurements
+from sslrun.schedules import Progress
+
+_ENGINES = ("ddp", "sharded_ddp", "fsdp")
+_TIGHT = 0.85
+"""Of the memory. An allocator needs some slack."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    """Of the real run."""
+    tried: int
+    """Those that run here, each with the share of the batch that it will really have."""
+    needs_gpu: bool = False
+    """The run is for GPUs, and there is none here."""
+
+
+@dataclass
+class Report:
+    config: Config
+    layout: Layout
+    schedule: Progress
+    precision: Precision
+    cores: int
+    capacity: int
+    data: DataFindings
+    measured: Measurements
+
+    def print(self) -> None:
+        print("\n".join(self._figures()))
+        print("\nAdvice")
+        for advice in self._advice():
+            print(
+                textwrap.fill(
+                    advice,
+                    110,
+                    initial_indent="  - ",
+                    subsequent_indent="    ",
+                    break_on_hyphens=False,
+                    break_long_words=False,
+                )
+            )
+        if problem := self._problem():
+            print(flush=True)
+            raise UserError(problem)
+        print("\nNothing was found that would stop the training.", flush=True)
+
+    def _memory(self, engine: str) -> int:
+        """The measured peak, with the state of the tried engine and ranks exchanged for the real ones'."""
+        footprint, distributed, on_gpu = self.measured.footprint, self.config.distributed, self._on_gpu
+        tried = footprint.held(distributed.name, distributed, self.layout.tried, on_gpu)
+        held = footprint.held(engine, distributed, self.layout.ranks, on_gpu)
+        return max(0, self.measured.peak - tried) + held
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.precision.device.type == "cuda"
+
+    def _reviews(self) -> int:
+        if not self.measured.review_s:
+            return 0
+        total, steps_per_epoch = self.schedule.total_steps, self.schedule.steps_per_epoch
+        return len(range(0, total, self.config.eval.interval(total, steps_per_epoch))) + 1
+
+    def _seconds(self) -> tuple[float, float]:
+        """For all steps, and for all reviews."""
+        reviews = self._reviews() * self.measured.review_s * self.layout.tried / self.layout.ranks
+        return self.schedule.total_steps * self.measured.pace.step, reviews
+
+    def _figures(self) -> Iterator[str]:
+        config, measured, pace = self.config, self.measured, self.measured.pace
+        share, pass_size = config.train.batch_size // self.layout.ranks, config.train.pass_size(self.layout.ranks)
+        yield "Trial"
+        yield (
+            f"  {config.loss.name} on {config.model.name} with {config.distributed.name}, on {self.layout.tried} x "
+            f"{self.precision.device.type} in {self.precision.name}"
+        )
+        yield f"  each rank: {share} images a step, {pass_size} in a pass, {measured.workers} loader workers"
+        if measured.scaled_from:
+            yield f"  no whole step was run: the figures are scaled up from passes of {measured.scaled_from} images"
+        ranks = f"each of {self.layout.ranks} ranks" if self.layout.ranks > 1 else "one rank"
+        yield f"\nMemory on {ranks}, of {self.capacity / 2**20:,.0f} MiB"
+        for engine in _ENGINES:
+            chosen = "  (chosen)" if engine == config.distributed.name else ""
+            yield f"  {engine + ':':13}{self._memory(engine) / 2**20:8,.0f} MiB{chosen}"
+        yield f"  a checkpoint takes {measured.footprint.checkpoint / 2**20:,.1f} MiB on disk"
+        steps, reviews = self._seconds()
+        yield "\nTime"
+        yield f"  a step:   {pace.step:.3g} s, or {config.train.batch_size / pace.step:,.1f} images/s"
+        yield f"  an epoch: {_duration(pace.step * self.schedule.steps_per_epoch)}"
+        yield (
+            f"  the run:  {_duration(steps + reviews + self.data.loading_s)}, for {self.schedule.total_steps:,} steps "
+            f"and {self._reviews()} validations"
+        )
+        limit = "loader" if pace.loader > pace.model else "model"
+        yield f"  the {limit} is the limit: a step takes the model {pace.model:.3g} s, the loader {pace.loader:.3g} s"
+
+    def _advice(self) -> list[str]:
+        advice = [*self._about_the_place(), *self.data.advice, *self._about_speed()]
+        chosen = self._memory(self.config.distributed.name)
+        if _TIGHT * self.capacity < chosen < self.capacity and not self.layout.needs_gpu:
+            advice.append(f"Memory is tight. {self._memory_cure()}")
+        needed = self.measured.footprint.checkpoint * (self.config.checkpoint.keep + 2)
+        if (free := self._free_disk()) < needed:
+            advice.append(
+                f"The checkpoints may need {needed / 2**20:,.0f} MiB, and run.dir has {free / 2**20:,.0f} free."
+            )
+        return advice or ["Start the run as it is."]
+
+    def _about_the_place(self) -> Iterator[str]:
+        if self.layout.needs_gpu:
+            yield "There is no GPU here, so the times and the memory are this CPU's. Check again on a GPU node."
+        elif self.layout.tried < self.layout.ranks:
+            yield (
+                f"Only {self.layout.tried} of the {self.layout.ranks} ranks ran here. The times assume that all are "
+                "as fast, and leave out the traffic between them. Start the run with `sslrun submit`, srun or torchrun."
+            )
+
+    def _about_speed(self) -> Iterator[str]:
+        pace, data = self.measured.pace, self.config.data
+        if pace.loader > pace.model:
+            if self._on_gpu or self.measured.workers >= self.cores:
+                yield f"The loader is the limit, with {self.cores} cores a rank. Ask for more, and raise data.workers."
+            if self.data.shorter_side > 1.4 * data.size:
+                yield (
+                    f"The images have about {self.data.shorter_side:,} pixels, for views of {data.size}. "
+                    f"`sslrun pack pack.shorter_side={round(data.size * 8 / 7)}` makes them quicker to load."
+                )
+        steps, reviews = self._seconds()
+        if reviews > max(steps / 4, 60):
+            yield (
+                f"Validation takes {reviews / (steps + reviews):.0%} of the time. "
+                "Raise eval.every_steps, or lower eval.bank_size."
+            )
+
+    def _problem(self) -> str | None:
+        if (chosen := self._memory(self.config.distributed.name)) >= self.capacity and not self.layout.needs_gpu:
+            return (
+                f"A rank needs about {chosen / 2**20:,.0f} MiB of memory, and has {self.capacity / 2**20:,.0f}.\n"
+                f"{self._memory_cure()}"
+            )
+        if (size := self.measured.footprint.checkpoint) > self._free_disk():
+            return f"The disk of run.dir has no room for a checkpoint of {size / 2**20:,.0f} MiB.\nMake room there."
+        return None
+
+    def _memory_cure(self) -> str:
+        size = self.measured.fitting_pass
+        cures = [f"train.micro_batch_size={size}" if size else "a smaller train.micro_batch_size"]
+        cures += [] if self.config.train.activation_checkpointing else ["train.activation_checkpointing=true"]
+        cures += [f"distributed={engine}" for engine in _ENGINES if self._memory(engine) < _TIGHT * self.capacity][:1]
+        return f"Try {' or '.join(cures)}."
+
+    def _free_disk(self) -> int:
+        folder = Path(self.config.run.dir)
+        usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path)))
+        return usage.free if usage.total else 2**63  # Some network file systems tell no sizes.
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    minutes = seconds / 60
+    if minutes < 100:
+        return f"{minutes:.1f} min"
+    return f"{minutes / 60:.1f} h" if minutes < 72 * 60 else f"{minutes / 1440:,.1f} days"

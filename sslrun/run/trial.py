@@ -1,0 +1,251 @@
+"""A few real steps, timed and weighed. All ranks run it together, and nothing is written."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sslrun import comm
+from sslrun.checkpoint.tensors import snapshot
+from sslrun.config.schema import Config
+from sslrun.data.batch import Batch
+from sslrun.data.loader import Loader
+from sslrun.data.sampler import StepSampler
+from sslrun.data.source import NO_LABEL
+from sslrun.data.splits import Splits
+from sslrun.errors import RunError, UserError
+from sslrun.evaluation.batches import Encoder, FixedBatches
+from sslrun.hardware import peak_memory_bytes
+from sslrun.monitor.speed import Speedometer
+from sslrun.precision import Precision
+from sslrun.processes import control
+from sslrun.run.footprint import Footprint
+from sslrun.run.method import build_learner
+from sslrun.run.rank import _choose_kernels as choose_kernels
+from sslrun.run.rank import _loader as build_loader
+from sslrun.run.watch import best_metric, build_watch
+from sslrun.schedules import Progress
+
+LONGEST_STEP_S = 20
+"""On a CPU, a step that would take longer is not run, but scaled up from smaller ones."""
+_WARM_UP_STEPS = 2
+_TIMED_STEPS = 3
+_ENDLESS = range(2**31)
+_LOADER_TEST_PIXELS = 2**23
+
+
+class Pace(NamedTuple):
+    """Seconds for one step."""
+
+    step: float
+    model: float
+    loader: float
+
+
+@dataclass
+class Measurements:
+    pace: Pace
+    review_s: float
+    """For one validation and health check, on these ranks."""
+    peak: int
+    footprint: Footprint
+    workers: int
+    scaled_from: int | None
+    """The images in the largest pass that was run, if no whole step was."""
+    fitting_pass: int | None
+    """The images in a pass that would fit in memory, if the configured pass does not."""
+
+
+class _Rung(NamedTuple):
+    images: int
+    seconds: float
+    peak: float
+
+
+class Trial:
+    def __init__(self, config: Config, splits: Splits, schedule: Progress, precision: Precision, cores: int) -> None:
+        """`schedule` is the real run's, at its start."""
+        self._config, self._splits, self._schedule = config, splits, schedule
+        self._precision, self._cores = precision, cores
+        self._share = config.train.batch_size // comm.world_size()
+        self._pass_size = config.train.pass_size(comm.world_size())
+        self._sides = Counter(config.views.stages or [config.data.size])
+        choose_kernels(config.train.deterministic)
+        self._learner = build_learner(config, precision)
+        sources = [splits.train] if splits.val is None or config.eval.every_steps == 0 else [splits.train, splits.val]
+        self._loaders = [build_loader(config, source, precision, cores) for source in sources]
+        self._watch = build_watch(config, self._learner, *self._loaders)
+        best_metric(config, self._watch)
+        self._steps = 0
+
+    def run(self, seconds: float, capacity: int) -> Measurements:
+        # A GPU refuses cleanly what does not fit, where a host would start to kill processes.
+        rungs = self._climb(capacity) if self._precision.device.type == "cpu" else []
+        whole = self._whole_step(rungs) if len(rungs) > 1 else None
+        if whole is None or (whole.peak < capacity and whole.seconds < LONGEST_STEP_S):
+            paces = [self._pace(side, seconds / len(self._sides)) for side in sorted(self._sides)]
+            review_s, scaled_from = self._review_seconds(self._pass_size), None
+            peak = self._peak_with_a_checkpoint()
+        else:
+            paces = [self._scaled_pace(side, whole.seconds) for side in sorted(self._sides)]
+            review_s, scaled_from, peak = self._review_seconds(rungs[-1].images), rungs[-1].images, int(whole.peak)
+        weights = [self._sides[side] for side in sorted(self._sides)]
+        pace = Pace(*np.average(paces, axis=0, weights=weights).tolist())
+        fitting = self._fitting_pass(rungs, capacity) if scaled_from and peak >= capacity else None
+        footprint = Footprint.of(self._learner)
+        return Measurements(pace, review_s, peak, footprint, self._loaders[0].workers, scaled_from, fitting)
+
+    def _climb(self, capacity: int) -> list[_Rung]:
+        """Ever larger single passes, for as long as the next promises to be safe and quick."""
+        rungs: list[_Rung] = []
+        loader, images = self._loader(max(self._sides)), 4
+        while images <= self._pass_size and images < self._share:
+            if len(rungs) > 1:
+                expected = _extended(rungs, images)
+                if expected.peak > capacity / 2 or expected.seconds > LONGEST_STEP_S / 4:
+                    break
+            (batch,) = loader.augmented(self._sampler(images), [0], True, len(_ENDLESS))
+            with torch.compiler.set_stance("force_eager"):
+                if not rungs or rungs[-1].seconds < 1:  # In a long step, warming up weighs little.
+                    self._step(batch)
+                start = time.perf_counter()
+                self._step(batch)
+            rungs.append(_Rung(images, _slowest(time.perf_counter() - start), self._peak()))
+            images *= 2 if rungs[-1].seconds > 1 or (images == 4 and self._pass_size < 16) else 4
+        return rungs
+
+    def _whole_step(self, rungs: list[_Rung], pass_size: int | None = None) -> _Rung:
+        pass_size = pass_size or self._pass_size
+        one, passes = _extended(rungs, pass_size), self._share // pass_size
+        # Gradient caching adds a forward pass, which is about a third of the work.
+        seconds = one.seconds * passes * (4 / 3 if passes > 1 and self._learner.method.couples_samples else 1)
+        views = (self._share - pass_size) * self._pixels(max(self._sides)) * 3 * (1 + self._precision.dtype.itemsize)
+        return _Rung(self._share, seconds, one.peak + views)
+
+    def _fitting_pass(self, rungs: list[_Rung], capacity: int) -> int | None:
+        divisors = (size for size in range(self._pass_size, 1, -1) if self._share % size == 0)
+        return next((size for size in divisors if self._whole_step(rungs, size).peak < 0.8 * capacity), None)
+
+    def _pace(self, side: int, seconds: float) -> Pace:
+        loader, speed = self._loader(side), Speedometer(self._precision.device)
+        with contextlib.closing(loader.augmented(self._sampler(self._share), _ENDLESS, True, len(_ENDLESS))) as batches:
+            for _ in range(_WARM_UP_STEPS):
+                self._step(next(batches))
+            speed.read()
+            deadline, timed = time.perf_counter() + seconds, 0
+            while timed < _TIMED_STEPS or any(comm.largest(time.perf_counter() < deadline)):
+                with speed.loading(1):
+                    batch = next(batches)
+                # One step as at the end of the run, when no layer is frozen and all have optimizer state.
+                self._step(batch, last=timed == _TIMED_STEPS - 1)
+                del batch
+                timed += 1
+            figures = speed.read()
+        step, waiting = 1 / figures["speed/images_per_s"], figures["speed/data_wait"]
+        # Workers had batches ready from the warm-up, which would hide that they cannot keep up.
+        loading = self._loading_seconds(side) if loader.workers else step * waiting
+        return Pace(*map(_slowest, (max(step, loading), step * (1 - waiting), loading)))
+
+    def _scaled_pace(self, side: int, largest_seconds: float) -> Pace:
+        model = largest_seconds * self._pixels(side) / self._pixels(max(self._sides))
+        loading = _slowest(self._loading_seconds(side))
+        return Pace(model + loading, model, loading)
+
+    def _loading_seconds(self, side: int) -> float:
+        """For one step's images, with nothing else to do."""
+        loader = self._loader(side)
+        images, wave = min(self._share, max(8, _LOADER_TEST_PIXELS // self._pixels(side))), max(1, loader.workers)
+        # Other images than before, which the system has cached.
+        sampler = dataclasses.replace(self._sampler(images), seed=self._config.seed ^ 1)
+        batches = loader.augmented(sampler, range(6 * wave), True, len(_ENDLESS))
+        return self._seconds_each(batches, warm_up=2 * wave) * self._share / images
+
+    def _review_seconds(self, pass_size: int) -> float:
+        """Times both kinds of pass that a review makes, and counts the images that go through each."""
+        config, train, val = self._config, self._splits.train, self._loaders[-1].source
+        plain = min(config.monitor.images, len(val)) if self._watch.inspector else 0
+        augmented = len(val) if self._watch.validator else 0
+        if self._watch.validator and self._watch.validator.has_labels:
+            plain += min(config.eval.bank_size, int((train.labels != NO_LABEL).sum()))
+            plain += int((val.labels != NO_LABEL).sum())
+        counts = {True: plain, False: augmented}
+        return sum(count * self._seconds_an_image(kind, pass_size) for kind, count in counts.items() if count)
+
+    def _seconds_an_image(self, features_only: bool, pass_size: int) -> float:
+        ranks, encoder = comm.world_size(), Encoder(self._learner.engine, pass_size)
+        size, source = min(self._config.eval.batch_size, pass_size), self._loaders[-1].source
+        plan = FixedBatches(np.arange(3 * ranks * size) % len(source), size, self._config.seed)
+        with self._learner.engine.evaluation():
+            outputs = encoder.outputs(self._loaders[-1], plan, features_only, self._agree)
+            return _slowest(self._seconds_each(outputs, warm_up=1) / (ranks * size))
+
+    def _seconds_each(self, items: Iterable[object], warm_up: int) -> float:
+        times = []
+        for _ in items:
+            control.beat()
+            if self._precision.device.type == "cuda":
+                torch.cuda.synchronize(self._precision.device)
+            times.append(time.perf_counter())
+        timed = times[warm_up - 1 :]
+        return (timed[-1] - timed[0]) / (len(timed) - 1) if len(timed) > 1 else 0.0
+
+    def _peak_with_a_checkpoint(self) -> int:
+        """A save first copies the state to the host."""
+        if self._precision.device.type == "cpu":
+            snapshot(self._learner.state())
+        return self._peak()
+
+    def _step(self, batch: Batch, last: bool = False) -> None:
+        final = self._schedule.total_steps - 1
+        progress = dataclasses.replace(self._schedule, step=final if last else min(self._steps, final))
+        if not self._steps:
+            self._learner.backprop.rehearse(batch, progress)
+        result = self._learner.step(batch, progress)
+        self._watch.follow(result.features, batch.labels, progress)
+        self._steps += 1
+        # Reading the loss makes the host wait for the device, which training does only now and then.
+        if (last or self._steps == 1) and not math.isfinite(comm.mean(result.loss)):
+            raise UserError(
+                f"The loss is not finite after {self._steps} steps.\n"
+                "Try a lower optim.lr, optim.clip_norm=1, or train.precision=fp32."
+            )
+        self._agree()
+
+    def _agree(self) -> None:
+        control.beat()
+        if any(comm.largest(control.signal)):
+            raise RunError("Stopped by a signal.")
+
+    def _loader(self, side: int) -> Loader:
+        views = dataclasses.replace(self._config.views, stages=[side])
+        config = dataclasses.replace(self._config, views=views)
+        return build_loader(config, self._splits.train, self._precision, self._cores)
+
+    def _sampler(self, share: int) -> StepSampler:
+        ranks = comm.world_size()
+        return StepSampler(len(self._splits.train), share * ranks, self._config.seed, comm.rank(), ranks)
+
+    def _pixels(self, side: int) -> int:
+        return sum(length**2 for length in self._config.views.sizes(self._config.data.size, side))
+
+    def _peak(self) -> int:
+        return comm.largest(peak_memory_bytes(self._precision.device))[0]
+
+
+def _extended(rungs: list[_Rung], images: int) -> _Rung:
+    """Along the line through the last two. Noise must not make more images look cheaper."""
+    before, last = rungs[-2:]
+    reach = (images - last.images) / (last.images - before.images)
+    seconds = last.seconds + reach * max(last.seconds - before.seconds, last.seconds / 4)
+    return _Rung(images, seconds, last.peak + reach * (last.peak - before.peak))
+
+
+def _slowest(seconds: float) -> float:
+    return comm.largest(round(seconds * 1e9))[0] / 1e9
