@@ -67,4 +67,4 @@ def _path(value: Any, root: str) -> str | None:
     """None for a placeholder such as "<unused>"."""
     if not isinstance(value, str) or not (value := value.strip()) or value.startswith("<") or "\0" in value:
         return None
-    return os.path.abspath(os.path.join(root, os.path.expanduser(value.replace("\\", "/"))))
+    return os.path.abspath(os.path.join(root, os.path.expanduser(paths.for_the_system(value).replace("\\", "/"))))

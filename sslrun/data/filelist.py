@@ -10,7 +10,7 @@ import numpy as np
 from sslrun.data import paths
 from sslrun.data.config import DataConfig
 from sslrun.data.index import Index, Names
-from sslrun.data.labels import Labels
+from sslrun.data.labels import Labels, doubts_about
 from sslrun.data.table import Table
 from sslrun.errors import UserError
 
@@ -53,7 +53,7 @@ def index_list(path: str, labels_path: str | None, key: str, config: DataConfig,
             yield finder.name(name)
 
     index = Index(Names.of(names()), *labels.by_value())
-    index.warnings = finder.warnings + warnings + _doubts_about(index, key)
+    index.warnings = finder.warnings + warnings + doubts_about(index.classes, key)
     return index
 
 
@@ -72,8 +72,9 @@ class _Finder:
         if name.isascii():
             return name
         # A list and a file system may spell an accent differently.
-        forms = dict.fromkeys((name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)))
-        return next(filter(self._exists, forms), name) if len(forms) > 1 else name
+        spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+        forms = list(dict.fromkeys(map(paths.for_the_system, spellings)))
+        return next(filter(self._exists, forms), forms[0]) if len(forms) > 1 else forms[0]
 
     def resolve(self, written: str) -> str | None:
         """The file's path, if there is one."""
@@ -140,11 +141,3 @@ def _column(path: str, key: str) -> np.ndarray:
 def _texts(array: np.ndarray) -> Iterator[str]:
     for start in range(0, len(array), _NPY_CHUNK):
         yield from map(os.fsdecode if array.dtype.kind == "S" else str, array[start : start + _NPY_CHUNK].tolist())
-
-
-def _doubts_about(index: Index, key: str) -> list[str]:
-    spellings: dict[str, str] = {}
-    for name in index.classes:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            return [f"{key}: the labels {other!r} and {name!r} differ only in case, and count as two classes."]
-    return []

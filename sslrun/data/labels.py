@@ -61,6 +61,20 @@ def match_classes(val: Source, classes: list[str]) -> list[str]:
     ]
 
 
+def doubts_about(classes: list[str], key: str) -> list[str]:
+    """Of typed labels: what makes one class two, or numbers text."""
+    doubts = []
+    spellings: dict[str, str] = {}
+    for name in classes:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
+        if (other := spellings.setdefault(plain, name)) != name:
+            doubts.append(f"{key}: the labels {other!r} and {name!r} look alike, and count as two classes.")
+    texts = [name for name in classes if _whole_number(name) is None]
+    if 0 < 2 * len(texts) <= len(classes):
+        doubts.append(f"{key}: the label {texts[0]!r} is not a whole number, so all labels are read as names.")
+    return doubts[:3]
+
+
 def canonical(name: str) -> str:
     # macOS may store an accent as a separate character.
     return unicodedata.normalize("NFC", name)
@@ -72,6 +86,9 @@ def _positions(texts: list[str], classes: list[str]) -> np.ndarray:
 
 
 def _whole_number(text: str) -> int | None:
-    """A column with gaps is often saved as 3.0, or as 3,0."""
-    match = re.fullmatch(r"([+-]?[0-9]{1,18})([.,]00?|\.0{4,})?", text)
-    return int(match[1]) if match else None
+    """A column with gaps is often saved as 3.0 or 3,0, and NumPy writes 3.000e+00. But 3.000 may be 3,000."""
+    if match := re.fullmatch(r"([+-]?\d{1,18})([.,]00?|\.0{4,})?", text):
+        return int(match[1])
+    if re.fullmatch(r"-?\d\.\d+[eE]\+0?\d", text) and float(text).is_integer():
+        return int(float(text))
+    return None

@@ -29,6 +29,15 @@ def starts_as_image(path: str) -> bool:
         return False
 
 
+def for_the_system(name: str) -> str:
+    """A name from a list or a tar file, which a job's locale may be unable to spell. Files then have it in UTF-8."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        return os.fsdecode(name.encode(errors="surrogateescape"))
+    return name
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 

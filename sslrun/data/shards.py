@@ -71,7 +71,7 @@ def index_shards(root: str, shards: list[str], key: str, min_classes: int, watch
             warnings.update(dict.fromkeys(shard.warnings()))
             for member, _ in shard.images:
                 labels.add(shard.label(member))
-                yield f"{name}/{member}"
+                yield f"{name}/{paths.for_the_system(member)}"
 
     index = Index(Names.of(images()), *labels.by_value(), [*warnings, *unsupported.warnings(key)], shards)
     if not len(index.labels):

@@ -185,14 +185,18 @@ def _once_for_all_ranks(work: Callable[[], bytes | None], key: str) -> bytes:
         try:
             return b"+" + (work() or b"")
         except OSError as error:
-            return os.fsencode(f"-{key}: cannot read {error.filename or 'it'!r}: {error.strerror}.")
+            return _refusal(f"{key}: cannot read {error.filename or 'it'!r}: {error.strerror}.")
         except UserError as error:
-            return os.fsencode(f"-{error}")
+            return _refusal(str(error))
 
     result = comm.from_first_rank(marked)
     if result.startswith(b"-"):
-        raise UserError(os.fsdecode(result[1:]))
+        raise UserError(result[1:].decode(errors="surrogatepass"))
     return result[1:]
+
+
+def _refusal(message: str) -> bytes:
+    return b"-" + message.encode(errors="surrogatepass")
 
 
 def _doubts_about(train: Source, config: DataConfig) -> list[str]:

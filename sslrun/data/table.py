@@ -80,7 +80,8 @@ class Table:
             with open(self._path, encoding=encoding, errors=errors, newline="") as file:
                 while line := file.readline(_LONGEST_LINE):
                     if "\0" in line or len(line) == _LONGEST_LINE:
-                        raise UserError(f"{self._key}: {self._path!r} is not a list with one image a line.")
+                        fault = "a zero byte" if "\0" in line else "a line of over a million characters"
+                        raise UserError(f"{self._key}: {self._path!r} has {fault}.\nGive text with one image a line.")
                     yield line
         except UnicodeDecodeError as error:
             before = error.object[max(0, error.start - 40) : error.start].splitlines()[-1:]

@@ -3,6 +3,8 @@ import io
 import json
 import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 from sslrun.data.config import DataConfig
 from sslrun.data.splits import open_splits
 from sslrun.errors import UserError
+from tests.support.commands import with_sslrun
 from tests.support.images import write_image
 
 ROWS = [("cat/a.jpg", "2"), ("cat/b 1.JPG", "0"), ("dog/猫 é.png", "1"), ("dog/c.jpg", "2")]
@@ -122,6 +125,7 @@ def test_random_lists_read_back():
     ("labels", "numbers", "classes"),
     [
         (["10", "9", "09", "9.0"], [10, 9, 9, 9], 11),
+        (["1.2e+01", "0.000000000000000000e+00", "\uff13", "3"], [12, 0, 3, 3], 13),
         (["1", "", "-1", "NA"], [1, -1, -1, -1], 2),
         (["20240102", "9", "9", "20240101"], [2, 0, 0, 1], 3),
         (["dog", "cat", "N/A", "NA"], [2, 1, -1, 0], 3),
@@ -130,6 +134,24 @@ def test_random_lists_read_back():
 def test_labels(labels, numbers, classes):
     source = opened("".join(f"{name},{label}\n" for (name, _), label in zip(ROWS, labels, strict=True))).train
     assert (source.labels.tolist(), len(source.classes)) == (numbers, classes)
+
+
+@pytest.mark.parametrize(
+    ("label", "doubt"), [("CAT", "'CAT' and 'cat' look alike"), ("cat.", "look alike"), ("1.200", "not a whole number")]
+)
+def test_a_slip_in_a_label_gets_a_warning(label, doubt):
+    (warning,) = opened(f"cat/a.jpg;{label}\ndog/c.jpg;{'cat' if 'alike' in doubt else 2}\n").warnings
+    assert doubt in warning
+
+
+def test_names_in_any_script_are_found_in_a_job_without_a_locale():
+    Path("list.csv").write_text(CLEAN, encoding="utf-8")
+    script = (
+        "import os; from sslrun.data.filelist import DataConfig, index_list;"
+        "assert sum(map(os.path.exists, index_list('list.csv', None, '', DataConfig(), []).names)) == 4"
+    )
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run([sys.executable, "-c", script], env=with_sslrun() | ascii_only, check=True)
 
 
 def test_an_unclear_label_column_is_not_guessed():
@@ -177,7 +199,7 @@ def test_roots_and_absolute_paths():
         (CLEAN, {"label_column": "lable"}, "Did you mean label"),
         (CLEAN, {"labels": "labels.npy"}, "only with a .npy list"),
         (b"PK\3\4 a workbook", {}, "Save the list as CSV"),
-        ("x" * 2**21, {}, "not a list with one image a line"),
+        ("x" * 2**21, {}, "a line of over a million characters"),
     ],
     ids=range(11),
 )
