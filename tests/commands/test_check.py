@@ -14,7 +14,7 @@ from sslrun.methods.simclr import SimCLR
 from sslrun.methods.table import METHODS
 from sslrun.run import trial
 from sslrun.run.footprint import Footprint
-from tests.support.commands import SMALL, SMALL_METHOD, TINY, Command, checkpoints, free_port, metrics, train
+from tests.support.commands import TINY, Command, checkpoints, free_port, metrics, train
 from tests.support.images import write_classes
 from tests.support.objects import config_of, started_learner
 from tests.support.ranks import on_ranks
