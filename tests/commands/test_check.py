@@ -16,6 +16,7 @@ from sslrun.run import trial
 from sslrun.run.footprint import Footprint
 from tests.support.commands import TINY, Command, checkpoints, free_port, metrics, train
 from tests.support.images import write_classes
+from tests.support.methods import small
 from tests.support.objects import config_of, started_learner
 from tests.support.ranks import on_ranks
 from tools.benchmarks.held_bytes import held_bytes
@@ -129,8 +130,7 @@ def test_a_slow_loader_is_named_as_the_limit(monkeypatch):
 @pytest.mark.parametrize("engine", ["ddp", "sharded_ddp", "fsdp"])
 def test_the_formula_covers_what_an_engine_really_holds(engine):
     config = config_of(
-        *SMALL,
-        *SMALL_METHOD["simclr"],
+        *TINY,
         "model=vit_mini",
         "model.width=64",
         f"distributed={engine}",
@@ -152,5 +152,5 @@ def test_the_formula_covers_what_an_engine_really_holds(engine):
 @pytest.mark.full
 @pytest.mark.parametrize("method", sorted(set(METHODS) - {"probe"}))
 def test_every_method(images, method):
-    arguments = [f"loss={method}", "model=vit_mini", "data.size=16", "train.batch_size=32", "train.micro_batch_size=16"]
-    assert "Nothing was found" in Command("check", *images, *arguments, "check.seconds=0").wait()
+    arguments = [*small(method), "train.micro_batch_size=6", "check.seconds=0"]
+    assert "Nothing was found" in Command("check", *images, *arguments).wait()
