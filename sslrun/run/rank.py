@@ -68,7 +68,7 @@ def _train(
         log.info(f"The run in {folder.path} has already finished, at step {step}.")
         return
 
-    _choose_kernels(config.train.deterministic)
+    choose_kernels(config.train.deterministic)
     learner = build_learner(config, precision, resumed=found is not None)
     details = {"config": config.stored(), **plan.identity, "versions": versions(precision)}
     if found:
@@ -76,7 +76,7 @@ def _train(
     _introduce(plan, learner, start, found[1] if found else None, details)
 
     sources = [splits.train] if splits.val is None or config.eval.every_steps == 0 else [splits.train, splits.val]
-    loaders = [_loader(config, source, precision, cores) for source in sources]
+    loaders = [build_loader(config, source, precision, cores) for source in sources]
     watch = build_watch(config, learner, *loaders)
     if found:
         watch.load(reader, found[1])
@@ -112,7 +112,7 @@ def _train(
     comm.largest(0)  # A launcher may end all ranks once one has left.
 
 
-def _loader(config: Config, source: Source, precision: Precision, cores: int) -> Loader:
+def build_loader(config: Config, source: Source, precision: Precision, cores: int) -> Loader:
     workers = config.data.workers
     if workers is None:
         image_bytes = sum(3 * side**2 for side in config.views.sizes(config.data.size))
@@ -134,7 +134,7 @@ def _require_shared(folder: RunFolder, timeout_s: float) -> None:
         time.sleep(0.5)
 
 
-def _choose_kernels(deterministic: bool) -> None:
+def choose_kernels(deterministic: bool) -> None:
     torch.backends.cudnn.benchmark = not deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -28,8 +28,7 @@ from sslrun.precision import Precision
 from sslrun.processes import control
 from sslrun.run.footprint import Footprint
 from sslrun.run.method import build_learner
-from sslrun.run.rank import _choose_kernels as choose_kernels
-from sslrun.run.rank import _loader as build_loader
+from sslrun.run.rank import build_loader, choose_kernels
 from sslrun.run.watch import best_metric, build_watch
 from sslrun.schedules import Progress
 
