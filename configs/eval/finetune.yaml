@@ -9,3 +9,11 @@ defaults:
 
 train:
   epochs: 30
+checkpoint:
+  best: none
+monitor:
+  health: false
+  projector: false
+  neighbours: false
+  probe: false
+  alarm: none

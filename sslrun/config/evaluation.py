@@ -19,11 +19,12 @@ from sslrun.engines.config import DistributedConfig
 from sslrun.errors import UserError, not_an_option
 from sslrun.evaluation.protocols import PROTOCOLS, EmbedConfig, EncodingConfig, FinetuneConfig, LinearConfig
 from sslrun.interop.config import NetworkChoice
+from sslrun.monitor.config import MonitorConfig
 from sslrun.optim.config import OptimConfig
 from sslrun.settings import rules_of
 from sslrun.training.config import TrainConfig
 
-_TRAINING_SECTIONS = ("loss", "optim", "train", "checkpoint")
+_TRAINING_SECTIONS = ("loss", "optim", "train", "checkpoint", "monitor")
 _NOT_FROM_THE_RUN = ("fraction", "fraction_seed", "workers", "cache_mb", "download")
 """These keys of `data` served that training, on its machine."""
 
@@ -85,7 +86,7 @@ def register_evaluation_defaults() -> None:
         store.store(f"eval_{name}_defaults", {"eval": {"name": name, **defaults_of(schema)}})
     plain = {"global_count": 1, "global_scale": None, "jitter_p": 0.0, "grayscale_p": 0.0}
     store.store("crop_and_flip_defaults", {"views": defaults_of(ViewsConfig) | plain})
-    sections = {"optim": OptimConfig, "train": TrainConfig, "checkpoint": CheckpointConfig}
+    sections = {"optim": OptimConfig, "train": TrainConfig, "checkpoint": CheckpointConfig, "monitor": MonitorConfig}
     store.store("finetuning_defaults", {name: defaults_of(schema) for name, schema in sections.items()})
 
 
@@ -111,8 +112,10 @@ def parse_job(command: str, values: dict[str, Any]) -> Job:
         raise UnknownKey(next(iter(values)), ["out", "seed", "run", "model", "data", "eval", "distributed"])
     if (views := job.views_for(DataConfig.size)) and views.count > 1:
         raise UserError(f"eval={name} takes one view of an image.\nSet views.global_count=1 and views.local_count=0.")
-    if isinstance(protocol, LinearConfig) and not protocol.augment and (typed := _typed_keys("views")):
-        raise UserError(f"{typed[0]} has no effect on cached features.\nAdd eval.augment=true.")
+    if isinstance(protocol, LinearConfig) and not protocol.augment:
+        if typed := _typed_keys("views"):
+            raise UserError(f"{typed[0]} has no effect on cached features.\nAdd eval.augment=true.")
+        job.views = None
     return job
 
 

@@ -20,7 +20,9 @@ from sslrun.evaluation.protocols import LinearConfig
 from sslrun.seeding import Stream, derive, shuffled
 
 _MOMENTUM = 0.9
-_FEWEST_STEPS = 300
+_DAMPING = 0.1
+"""Directions with much less variance than this, of a standardised feature's 1, all keep the same scale."""
+_FEWEST_STEPS = 500
 _ROWS = 4096
 """Worked on at a time, outside training."""
 
@@ -49,7 +51,7 @@ class Epochs:
 
 
 class _Conditioner:
-    """Standardises, then shrinks the few directions that hold most of the variance and would limit the learning rate.
+    """Standardises, then evens out the directions with much variance, which would limit the learning rate.
 
     The map is affine and invertible, so the probe remains a linear classifier of the features.
     """
@@ -65,8 +67,11 @@ class _Conditioner:
         # A feature that hardly varies here may do so in the test set.
         scale = (variances + 1e-4 * variances.mean() + 1e-30).rsqrt()
         spectrum, directions = torch.linalg.eigh(scale[:, None] * covariance * scale)
+        shrinkage = 1 / (_DAMPING + spectrum)
         self._mean = mean.to(features.dtype)
-        self._matrix = (scale[:, None] * directions * (1 + spectrum).rsqrt()).to(features.dtype)
+        self._matrix = (scale[:, None] * directions * shrinkage.sqrt()).to(features.dtype)
+        self.penalties = F.pad(shrinkage, (0, 1)).to(features.dtype)
+        """A squared weight times this is its part in the squared norm of the weights on standardised features."""
 
     def __call__(self, features: Tensor) -> Tensor:
         """With a last column of ones, for the bias."""
@@ -79,6 +84,7 @@ class LinearProbe:
         self._classes = train.labels.unique()
         self._targets = torch.searchsorted(self._classes, train.labels)
         self._held_out = _held_out(train.labels, config, seed)
+        self._weight_decay = 1 / len(train.labels) if config.weight_decay is None else config.weight_decay
         self._rates = train.features.new_tensor(config.lrs)
         # [twin, rate, class, width]: the first twin is kept from the held-out rows.
         self._weights = train.features.new_zeros(2, len(config.lrs), len(self._classes), train.features.shape[1] + 1)
@@ -94,20 +100,16 @@ class LinearProbe:
         # Denormal numbers would slow a CPU down many times.
         errors = F.hardshrink(errors, 1e-12)
         self._velocity.flatten(0, 2).addmm_(errors.flatten(0, 2), inputs, beta=_MOMENTUM, alpha=1 / len(rows))
-        if self._config.weight_decay:
-            self._velocity[..., :-1].add_(self._weights[..., :-1], alpha=self._config.weight_decay)
+        self._velocity.addcmul_(self._weights, self._condition.penalties, value=self._weight_decay)
         decay = (1 + math.cos(math.pi * share_done)) / 2
         self._weights.addcmul_(self._velocity, self._rates[:, None, None], value=-decay)
 
     def scores(self, test: Labelled) -> dict[str, Any]:
-        held_out, tried, best = self._train.take(self._held_out), [], 0
-        if len(held_out.labels):
-            measured = [self._measure(weights, held_out) for weights in self._weights[0]]
-            tried = [
-                {"lr": rate, "held_out_top1": percent(places == 0)}
-                for rate, (places, _) in zip(self._config.lrs, measured, strict=True)
-            ]
-            best = min(range(len(tried)), key=lambda rate: (-tried[rate]["held_out_top1"], measured[rate][1]))
+        held_out, tried = self._train.take(self._held_out), []
+        for rate, weights in zip(self._config.lrs, self._weights[0], strict=True) if len(held_out.labels) else ():
+            places, loss = self._measure(weights, held_out)
+            tried.append({"lr": rate, "held_out_top1": percent(places == 0), "held_out_loss": loss})
+        best = _best(tried, len(held_out.labels)) if tried else 0
         if not self._weights[1, best].isfinite().all():
             raise UserError("The probe diverged.\nLower eval.lrs or eval.weight_decay.")
         places, _ = self._measure(self._weights[1, best], test)
@@ -118,8 +120,8 @@ class LinearProbe:
             "rates": tried,
         }
 
-    def _measure(self, weights: Tensor, images: Labelled) -> tuple[Tensor, float]:
-        """The place of each true class, and the summed loss."""
+    def _measure(self, weights: Tensor, images: Labelled) -> tuple[Tensor, float | None]:
+        """The place of each true class, and the mean loss unless the head has diverged."""
         targets = torch.searchsorted(self._classes, images.labels)
         targets[~torch.isin(images.labels, self._classes)] = len(self._classes)
         places, loss = [], 0.0
@@ -127,7 +129,15 @@ class LinearProbe:
             logits = self._condition(features) @ weights.T
             places.append(places_of(wanted, logits))
             loss += float(F.cross_entropy(logits, wanted, ignore_index=len(self._classes), reduction="sum"))
-        return torch.cat(places), loss
+        return torch.cat(places), loss / len(targets) if math.isfinite(loss) else None
+
+
+def _best(tried: list[dict[str, Any]], images: int) -> int:
+    """Accuracy on a few images is noisy. So of the rates within a standard error of the best, the loss decides."""
+    top = max(rate["held_out_top1"] for rate in tried)
+    close = top - math.sqrt(top * (100 - top) / images)
+    losses = [rate["held_out_loss"] if rate["held_out_top1"] >= close else None for rate in tried]
+    return int(np.argmin([math.inf if loss is None else loss for loss in losses]))
 
 
 def _held_out(labels: Tensor, config: LinearConfig, seed: int) -> Tensor:

@@ -35,9 +35,13 @@ class LinearConfig(EncodingConfig):
         "Peak learning rates, all trained in one pass.", [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0], above=0
     )
     augment: bool = setting("Encode fresh `views` in each epoch, instead of centre crops once.", False)
-    epochs: int | None = setting("Passes over the training set; null is 30, or 300 steps if more.", None, at_least=1)
+    epochs: int | None = setting("Passes over the training set; null is 30, or 500 steps if more.", None, at_least=1)
     probe_batch_size: int = setting("Most images in a step of the probe.", 1024, at_least=1)
-    weight_decay: float = setting("Of the probe's weights.", 0.0, at_least=0)
+    weight_decay: float | None = setting(
+        "Of the weights on standardised features; null is 1 over the training images, scikit-learn's C=1.",
+        None,
+        at_least=0,
+    )
     held_out: float = setting("Share of each training class on which the rate is chosen.", 0.1, above=0, below=1)
 
 

@@ -23,6 +23,7 @@ _TITLES = {
     "rankme": "RankMe",
     "directions": "directions for 90% of the variance",
     "held_out_top1": "held-out top-1 %",
+    "held_out_loss": "held-out loss",
     "held_out_images": "held-out images",
 }
 
@@ -84,10 +85,12 @@ def _title(key: str) -> str:
     return f"recall@{key.rpartition('_')[2]} %" if key.startswith("recall_at_") else _TITLES.get(key, key)
 
 
-def _shown(key: str, value: float) -> str:
+def _shown(key: str, value: float | None) -> str:
+    if value is None:
+        return "diverged"
     if isinstance(value, int):
         return f"{value:,}"
-    return f"{value:.3g}" if key in ("lr", "spread") else f"{value:.2f}"
+    return f"{value:.3g}" if key in ("lr", "spread", "held_out_loss") else f"{value:.2f}"
 
 
 def _table(rows: Sequence[Sequence[object]]) -> str:

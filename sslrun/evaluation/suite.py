@@ -13,7 +13,8 @@ from sslrun.data.source import NO_LABEL, Source
 from sslrun.data.splits import Splits
 from sslrun.errors import UserError
 from sslrun.evaluation import health
-from sslrun.evaluation.encoder import Encoded, Encoder
+from sslrun.evaluation.batches import sample_of
+from sslrun.evaluation.frozen import Encoded, FrozenEncoder
 from sslrun.evaluation.knn import knn_scores
 from sslrun.evaluation.labelled import Labelled, accuracies, places_of
 from sslrun.evaluation.linear import Epochs, LinearProbe, linear_scores
@@ -28,7 +29,7 @@ from sslrun.evaluation.protocols import (
     RetrievalConfig,
 )
 from sslrun.evaluation.retrieval import retrieval_scores
-from sslrun.seeding import Stream, derive, shuffled
+from sslrun.seeding import Stream
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ _WORDS = {"train": "training images", "val": "validation images"}
 @dataclass
 class Suite:
     splits: Splits
-    encoder: Encoder
+    encoder: FrozenEncoder
     seed: int
     views: ViewsConfig | None = None
     counts: dict[str, int] = field(default_factory=dict)
@@ -66,10 +67,10 @@ class Suite:
             scores = self._augmented_probe(config, centered.indices, train, test)
         else:
             scores = on_first_rank("Probing", lambda advance: linear_scores(train, test, config, self.seed, advance))
-        if len(config.lrs) > 2 and scores.get("lr") == max(config.lrs):
-            tried = sorted(rate["held_out_top1"] for rate in scores["rates"])
-            if tried[-1] > tried[-2] + 0.1:
-                self.warn("The highest of eval.lrs did best, so a higher rate or more eval.epochs may score higher.")
+        if len(config.lrs) > 1 and scores.get("lr") == max(config.lrs):
+            *_, runner_up, chosen = sorted(scores["rates"], key=lambda rate: rate["lr"])
+            if chosen["held_out_top1"] > runner_up["held_out_top1"] + 1:
+                self.warn("The highest of eval.lrs did clearly best. A higher rate or more eval.epochs may do better.")
         return scores
 
     def _augmented_probe(self, config: LinearConfig, readable: np.ndarray, train: Labelled, test: Labelled) -> Scores:
@@ -114,9 +115,8 @@ class Suite:
         return scores
 
     def health(self, config: HealthConfig) -> Scores:
-        size = len(self.source(config))
-        chosen = shuffled(np.arange(min(config.images, size)), size, derive(self.seed, Stream.EVALUATION))
-        features = self.encode(config.split, np.sort(chosen)).features.to(self.encoder.precision.device)
+        chosen = sample_of(len(self.source(config)), config.images, self.seed, Stream.EVALUATION)
+        features = self.encode(config.split, chosen).features.to(self.encoder.precision.device)
         if len(features) < self.encoder.width:
             self.warn(f"RankMe cannot pass the {len(features)} images, though there are {self.encoder.width} features.")
         return on_first_rank(

@@ -1,6 +1,7 @@
 """Fine-tuning is an ordinary supervised run, in a folder of its own, that starts from the network."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from sslrun.config.schema import Config
 from sslrun.data.source import NO_LABEL, Source
 from sslrun.data.subset import Subset
 from sslrun.errors import UserError
-from sslrun.evaluation.encoder import Encoder
+from sslrun.evaluation.frozen import FrozenEncoder
 from sslrun.evaluation.protocols import FinetuneConfig
 from sslrun.evaluation.results import require_writable
 from sslrun.evaluation.suite import Suite
@@ -28,6 +29,8 @@ from sslrun.run.method import build_method
 from sslrun.run.plan import make_plan
 from sslrun.run.rank import train_rank
 from sslrun.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 def finetune(job: Job, network: Network, suite: Suite, folder: Path) -> dict[str, Any] | None:
@@ -47,6 +50,8 @@ def finetune(job: Job, network: Network, suite: Suite, folder: Path) -> dict[str
     train_rank(plan, encoder.precision.device, encoder.cores)
     # Only rank 0 looks, because a network file system may show the others an older state.
     if not (last := os.fsdecode(comm.from_first_rank(lambda: _last_checkpoint(RunFolder(folder))))):
+        with logging_to_console(comm.rank() == 0):
+            log.info(f"The fine-tuning in {folder} has stopped. The same command, without any train.stop_at, goes on.")
         return None
     reader = TensorReader(Path(last), manifest := read_manifest(Path(last)))
     method = build_method(config, resumed=True)
@@ -72,7 +77,7 @@ def _train_config(job: Job, network: Network, suite: Suite, folder: Path) -> Con
     )
 
 
-def _usable(source: Source, encoder: Encoder, config: Config) -> Source:
+def _usable(source: Source, encoder: FrozenEncoder, config: Config) -> Source:
     """The readable images with a label. The trainer would put another image in the place of an unreadable one."""
     labelled = np.flatnonzero(source.labels != NO_LABEL)
     unreadable = encoder.unreadable(source, labelled)

@@ -15,7 +15,7 @@ from sslrun import comm
 from sslrun.checkpoint.manifest import read_manifest
 from sslrun.config.evaluation import Job, decisive
 from sslrun.data.splits import open_splits
-from sslrun.evaluation.encoder import Encoder
+from sslrun.evaluation.frozen import FrozenEncoder
 from sslrun.evaluation.lockstep import on_first_rank
 from sslrun.evaluation.protocols import EmbedConfig, FinetuneConfig
 from sslrun.evaluation.results import require_writable, tables, write_arrays, write_scores
@@ -89,7 +89,7 @@ def _prepare(job: Job, device: torch.device, cores: int) -> tuple[Network, Suite
     if device.type == "cuda" and job.name != "finetune":
         # By default fp32 convolutions round to TF32, which would move the features in the third digit.
         torch.backends.cudnn.allow_tf32 = False
-    encoder = Encoder(network.backbone, network.backbone.feature_dim, data, precision, job.eval.batch_size, cores)
+    encoder = FrozenEncoder(network.backbone, network.backbone.feature_dim, data, precision, job.eval.batch_size, cores)
     suite = Suite(splits, encoder, job.seed, job.views_for(data.size))
     log.info(network.report)
     log.info(

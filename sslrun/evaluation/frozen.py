@@ -5,7 +5,6 @@ Batches are fixed by index and each is whole on one rank, so the number of ranks
 
 import contextlib
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,9 +18,9 @@ from sslrun import comm
 from sslrun.data.batch import Batch
 from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.data.loader import Loader, Plan, default_workers
-from sslrun.data.sampler import Samples, samples_at
 from sslrun.data.source import Source
 from sslrun.errors import UserError
+from sslrun.evaluation.batches import FixedBatches
 from sslrun.evaluation.lockstep import agree, progress
 from sslrun.precision import Precision
 
@@ -33,20 +32,8 @@ class Encoded(NamedTuple):
     """float32 [len(indices), width], on the host."""
 
 
-@dataclass(frozen=True)
-class _InOrder:
-    indices: np.ndarray
-    batch_size: int
-
-    def __len__(self) -> int:
-        return math.ceil(len(self.indices) / self.batch_size)
-
-    def __getitem__(self, number: int) -> Samples:
-        return samples_at(self.indices[number * self.batch_size : (number + 1) * self.batch_size], 0, 0)
-
-
 @dataclass
-class Encoder:
+class FrozenEncoder:
     """All ranks call its methods together."""
 
     network: nn.Module
@@ -66,7 +53,7 @@ class Encoder:
         """The centre crops of those of the images that are readable."""
         rows = len(indices) if comm.rank() == 0 else 0
         readable, features, filled = np.empty(rows, np.int64), torch.empty(rows, self.width), 0
-        plan = _InOrder(indices, self.batch_size)
+        plan = FixedBatches(indices, self.batch_size, 0)
         for part in self.stream(
             source, plan, len(plan), min(self.batch_size, len(indices)), f"Encoding {len(indices):,} {what}"
         ):
@@ -87,7 +74,7 @@ class Encoder:
     def unreadable(self, source: Source, indices: np.ndarray) -> dict[int, str]:
         """Decodes the images without encoding them, and tells every rank which ones fail."""
         found: dict[int, str] = {}
-        plan, title = _InOrder(indices, self.batch_size), f"Checking {len(indices):,} images"
+        plan, title = FixedBatches(indices, self.batch_size, 0), f"Checking {len(indices):,} images"
         for _ in self._turns(source, plan, len(plan), self.batch_size, title, None, found):
             pass
         return found
