@@ -68,7 +68,7 @@ def test_101_images_give_101_rows_in_order_and_the_same_on_any_ranks(run):
         "eval=knn",
         "eval=linear eval.epochs=20",
         "eval=linear eval.augment=true eval.epochs=2 eval.probe_batch_size=20",
-        "eval=low_shot eval.shots=[1,4] eval.seeds=2",
+        "eval=low_shot eval.shots=[1,16] eval.seeds=2",
         "eval=retrieval",
         "eval=health",
     ],
