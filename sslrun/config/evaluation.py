@@ -51,6 +51,8 @@ class Job:
 
     def data_for(self, preprocessing: dict[str, Any], of_the_run: dict[str, Any] | None) -> DataConfig:
         inherited = {} if self.names_images else of_the_run or {}
+        if self.data.val_path:  # These describe the validation images that it replaces.
+            inherited = inherited | {"val_labels": None, "val_split": None}
         unset = [key for key, default in defaults_of(DataConfig).items() if getattr(self.data, key) == default]
         kept = {key: inherited[key] for key in unset if key in inherited and key not in _NOT_FROM_THE_RUN}
         data = dataclasses.replace(self.data, **(kept | preprocessing))

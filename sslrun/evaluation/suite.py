@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sslrun import comm
+from sslrun.data.cache import cached_if_small
 from sslrun.data.config import ViewsConfig
 from sslrun.data.source import NO_LABEL, Source
 from sslrun.data.splits import Splits
@@ -78,7 +79,8 @@ class Suite:
         steps = Epochs(readable, config, self.seed)
         probe = LinearProbe(train, config, self.seed) if comm.rank() == 0 else None
         largest, title = min(config.probe_batch_size, len(readable)), f"Probing for {len(steps):,} steps"
-        batches = self.encoder.stream(self.splits.train, steps, len(steps), largest, title, self.views)
+        source = cached_if_small(self.splits.train, self.encoder.data.cache_mb * 2**20, self.encoder.data.size)
+        batches = self.encoder.stream(source, steps, len(steps), largest, title, self.views)
         for step, (indices, features) in enumerate(batches):
             if probe and len(indices):
                 probe.step(np.searchsorted(readable, indices), features.to(train.features.device), step / len(steps))

@@ -29,8 +29,14 @@ FINETUNE = ["eval=finetune", "train.batch_size=12", "train.steps=6", "data.worke
 def run(tmp_path_factory):
     """Trained on 101 images, with 23 for validation. Do not change the files."""
     root = tmp_path_factory.mktemp("evaluated")
-    write_classes(root / "train", 101, seed=0)
-    write_classes(root / "val", 23, seed=1)
+    for split, count in (("train", 101), ("val", 23)):
+        for index in range(count):
+            # The colour tells the class, but for one image in eight, so that no score is perfect.
+            pixels = texture(18 + index % 5, 22, seed=1000 * count + index) // 2
+            pixels[..., (index + (index % 8 == 7)) % 3] += 90
+            folder = root / split / ("ant", "bee", "cat")[index % 3]
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / f"{index:03d}.png")
     data = ["data=folder", f"data.path={root / 'train'}", f"data.val_path={root / 'val'}"]
     train(*data, *TINY, "train.steps=4", "data.workers=0", f"run.dir={root / 'run'}")
     return root / "run"
@@ -68,7 +74,7 @@ def test_101_images_give_101_rows_in_order_and_the_same_on_any_ranks(run):
         "eval=knn",
         "eval=linear eval.epochs=20",
         "eval=linear eval.augment=true eval.epochs=2 eval.probe_batch_size=20",
-        "eval=low_shot eval.shots=[1,16] eval.seeds=2",
+        "eval=low_shot eval.shots=[1,8] eval.seeds=2",
         "eval=retrieval",
         "eval=health",
     ],
@@ -79,7 +85,7 @@ def test_scores_are_the_same_on_1_2_and_3_ranks(run, protocol):
     assert [scores for scores, _ in others] == [first, first] and files_in(run) == before
     assert first["images"]["train"] == 101 or "low_shot" in protocol
     headline = first["rankme"] if "health" in protocol else first["top1"]
-    assert f"{headline:.2f}" in output and headline > (1 if "health" in protocol else 45)
+    assert f"{headline:.2f}" in output and headline > (1 if "health" in protocol else 65)
 
 
 def test_knn_equals_scikit_learns_on_the_embedded_features(run):
