@@ -1,15 +1,14 @@
 """Turns the composed values of `evaluate` and `embed` into a checked job."""
 
 import dataclasses
-import os
 from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 
 from sslrun.checkpoint.config import CheckpointConfig
+from sslrun.config.compose import numbered
 from sslrun.config.network import take_network
 from sslrun.config.parse import absolute_path
 from sslrun.config.schema import Config, defaults_of, settings_of
@@ -128,7 +127,8 @@ def _take_protocol(command: str, section: Any) -> tuple[str, EncodingConfig]:
         raise not_an_option("eval", name, schemas)
     protocol = fill(schemas[name], section, "eval")
     if isinstance(protocol, FinetuneConfig):
-        protocol.dir = _numbered(absolute_path("eval.dir", protocol.dir), suffix="")
+        folder = absolute_path("eval.dir", protocol.dir)
+        protocol.dir = folder and numbered(folder, suffix="")
     return name, protocol
 
 
@@ -159,12 +159,4 @@ def _take_out(out: Any, suffix: str) -> str | None:
     path = absolute_path("out", None if out is None else str(out))
     if path is not None and not path.lower().endswith(suffix):
         raise UserError(f"out={out!r} must be a file whose name ends in {suffix}.")
-    return _numbered(path, suffix)
-
-
-def _numbered(path: str | None, suffix: str) -> str | None:
-    """So that the jobs of a sweep do not overwrite each other."""
-    if path is None or HydraConfig.get().mode != RunMode.MULTIRUN:
-        return path
-    number = HydraConfig.get().job.num
-    return f"{path[: -len(suffix)]}-{number}{suffix}" if suffix else os.path.join(path, str(number))
+    return path and numbered(path, suffix)

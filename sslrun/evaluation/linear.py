@@ -23,6 +23,7 @@ _MOMENTUM = 0.9
 _DAMPING = 0.1
 """Directions with much less variance than this, of a standardised feature's 1, all keep the same scale."""
 _FEWEST_STEPS = 500
+_SMALL_ENOUGH_TO_COPY = 2**26
 _ROWS = 4096
 """Worked on at a time, outside training."""
 
@@ -80,7 +81,7 @@ class _Conditioner:
 
 class LinearProbe:
     def __init__(self, train: Labelled, config: LinearConfig, seed: int) -> None:
-        self._train, self._config, self._condition = train, config, _Conditioner(train.features)
+        self._train, self._config, self.condition = train, config, _Conditioner(train.features)
         self._classes = train.labels.unique()
         self._targets = torch.searchsorted(self._classes, train.labels)
         self._held_out = _held_out(train.labels, config, seed)
@@ -90,17 +91,17 @@ class LinearProbe:
         self._weights = train.features.new_zeros(2, len(config.lrs), len(self._classes), train.features.shape[1] + 1)
         self._velocity = torch.zeros_like(self._weights)
 
-    def step(self, rows: np.ndarray, features: Tensor, share_done: float) -> None:
-        """SGD with momentum and a cosine decay. `features` are those of these training rows, or of views of them."""
-        index, inputs = torch.from_numpy(rows).to(features.device), self._condition(features)
+    def step(self, rows: np.ndarray, inputs: Tensor, share_done: float) -> None:
+        """SGD with momentum and a cosine decay, on the conditioned features of these training rows or their views."""
+        index = torch.from_numpy(rows).to(inputs.device)
         # With the samples last, softmax is vectorised however few the classes.
         errors = (self._weights @ inputs.T).softmax(dim=2)
-        errors -= F.one_hot(self._targets[index], len(self._classes)).T.to(errors.dtype)
+        errors -= (torch.arange(len(self._classes), device=inputs.device)[:, None] == self._targets[index]).float()
         errors[0] *= ~self._held_out[index]
         # Denormal numbers would slow a CPU down many times.
         errors = F.hardshrink(errors, 1e-12)
         self._velocity.flatten(0, 2).addmm_(errors.flatten(0, 2), inputs, beta=_MOMENTUM, alpha=1 / len(rows))
-        self._velocity.addcmul_(self._weights, self._condition.penalties, value=self._weight_decay)
+        self._velocity.addcmul_(self._weights, self.condition.penalties, value=self._weight_decay)
         decay = (1 + math.cos(math.pi * share_done)) / 2
         self._weights.addcmul_(self._velocity, self._rates[:, None, None], value=-decay)
 
@@ -126,7 +127,7 @@ class LinearProbe:
         targets[~torch.isin(images.labels, self._classes)] = len(self._classes)
         places, loss = [], 0.0
         for features, wanted in zip(images.features.split(_ROWS), targets.split(_ROWS), strict=True):
-            logits = self._condition(features) @ weights.T
+            logits = self.condition(features) @ weights.T
             places.append(places_of(wanted, logits))
             loss += float(F.cross_entropy(logits, wanted, ignore_index=len(self._classes), reduction="sum"))
         return torch.cat(places), loss / len(targets) if math.isfinite(loss) else None
@@ -162,8 +163,10 @@ def linear_scores(
     """On cached features."""
     config = config or LinearConfig()
     probe, steps = LinearProbe(train, config, seed), Epochs(np.arange(len(train.labels)), config, seed)
+    kept = probe.condition(train.features) if train.features.numel() <= _SMALL_ENOUGH_TO_COPY else None
     for step in range(len(steps)):
         advance(step / len(steps))
         rows = steps[step].indices
-        probe.step(rows, train.features[rows], step / len(steps))
+        inputs = probe.condition(train.features[rows]) if kept is None else kept[rows]
+        probe.step(rows, inputs, step / len(steps))
     return probe.scores(test)

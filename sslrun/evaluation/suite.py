@@ -83,7 +83,8 @@ class Suite:
         batches = self.encoder.stream(source, steps, len(steps), largest, title, self.views)
         for step, (indices, features) in enumerate(batches):
             if probe and len(indices):
-                probe.step(np.searchsorted(readable, indices), features.to(train.features.device), step / len(steps))
+                inputs = probe.condition(features.to(train.features.device))
+                probe.step(np.searchsorted(readable, indices), inputs, step / len(steps))
         return on_first_rank("Scoring", lambda _: probe.scores(test) if probe else {})
 
     def low_shot(self, config: LowShotConfig) -> Scores:

@@ -47,7 +47,7 @@ def finetune(job: Job, network: Network, suite: Suite, folder: Path) -> dict[str
         plan.load_small_data()
         plan.splits.train = _usable(plan.splits.train, encoder, config)
     suite.counts["train"] = len(plan.splits.train)
-    train_rank(plan, encoder.precision.device, encoder.cores)
+    train_rank(plan, encoder.precision.device, encoder.cores, with_verdict=False)
     # Only rank 0 looks, because a network file system may show the others an older state.
     if not (last := os.fsdecode(comm.from_first_rank(lambda: _last_checkpoint(RunFolder(folder))))):
         with logging_to_console(comm.rank() == 0):

@@ -206,7 +206,7 @@ def test_the_default_file_is_named_after_the_settings_and_a_sweep_numbers_its_fi
     assert files_in(run) == before
 
 
-@pytest.mark.parametrize("protocol", [["eval=knn"], FINETUNE])
+@pytest.mark.parametrize("protocol", [["eval=knn"], pytest.param(FINETUNE, marks=pytest.mark.full)])
 def test_the_command_joins_the_ranks_of_a_launcher(run, protocol):
     common = [f"run.dir={run}", *protocol, "eval.batch_size=8", "data.workers=0"]
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -227,6 +227,7 @@ def slowly(seconds):
     return lambda: setattr(suite, "knn_scores", knn_scores)
 
 
+@pytest.mark.full
 def test_the_waiting_ranks_do_not_time_out(run):
     scores, _ = evaluate(f"run.dir={run}", "distributed.nproc=2", "distributed.timeout_s=3", before=slowly(5))
     assert scores["top1"] == 1
