@@ -46,7 +46,7 @@ class KeyedDrop(nn.Module):
         if (count := shape.numel() // integers.shape[0]) > 1:
             integers = _mixed(integers[:, None] + _mixed(torch.arange(count, device=inputs.device)))
         kept = (integers >= self._threshold).view(*shape, *[1] * (inputs.ndim - len(shape)))
-        return inputs * kept * self._gain
+        return inputs * (kept.to(inputs.dtype) * self._gain)
 
 
 def _mixed(integers: Tensor) -> Tensor:

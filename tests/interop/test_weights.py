@@ -19,12 +19,15 @@ from sslrun.interop.config import NetworkChoice, NetworkRunConfig
 from sslrun.interop.network import load_network
 from sslrun.models.config import ConvNetConfig, LibraryConfig, ResNetConfig, ViTConfig
 from sslrun.models.convnet import ConvNet
+from sslrun.run import backbone as run_backbone
 from tests.support.commands import (
     CONFIG_DIR,
     SMALL,
     TINY,
+    Command,
     checkpoints,
     difference,
+    free_port,
     refused,
     saved_state,
     train,
@@ -110,7 +113,28 @@ RESNET_FILES = {
     "SwAV": lambda state: behind("module.", state | behind("projection_head.0.", HEAD) | behind("prototypes.", HEAD)),
     "SwAV, in training": lambda state: {"state_dict": RESNET_FILES["SwAV"](state), "optimizer": OPTIMIZER},
 }
+
+
+def transformers(state):
+    names = {
+        "cls_token": "embeddings.cls_token",
+        "pos_embed": "embeddings.position_embeddings",
+        "patch_embed.proj": "embeddings.patch_embeddings.projection",
+        "blocks": "encoder.layer",
+        "attn.proj": "attention.output.dense",
+    }
+    saved = {}
+    for name, tensor in state.items():
+        name = "layer" + name if name.startswith("norm.") else name
+        for ours, theirs in names.items():
+            name = name.replace(ours, theirs)
+        parts = zip(("query", "key", "value"), tensor.chunk(3), strict=False) if "qkv" in name else [("", tensor)]
+        saved |= {name.replace("attn.qkv", f"attention.attention.{part}"): rows for part, rows in parts}
+    return saved
+
+
 VIT_FILES = {
+    "transformers": transformers,
     "timm": lambda state: state | behind("head.", HEAD),
     "VISSL": vissl,
     "VISSL's DINO": lambda state: vissl(decoy(state), behind("momentum_teacher.trunk.", state)),
@@ -239,6 +263,22 @@ def test_student_and_teacher_start_from_the_weights_on_every_rank(images):
     assert f"{name}: 24 tensors" in train(*arguments)
     kernels = {key: value for key, value in saved_state("run").items() if key.endswith("layers.3.conv.weight")}
     assert len(kernels) == 2 and all(torch.equal(value, state["layers.3.conv.weight"]) for value in kernels.values())
+
+
+@pytest.mark.parametrize(("depth", "status"), [(2, 0), (1, 2)])
+def test_under_a_launcher_only_the_first_rank_reads(images, depth, status):
+    torch.save(timm_vit().state_dict(), "w.pt")
+    arguments = [*images, *SMALL, "model=vit_mini", f"model.depth={depth}", "model.width=64", "model.weights=w.pt"]
+    arguments += ["train.steps=1", "eval.every_steps=0", "loss.hidden_dim=16", "run.dir=run"]
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+
+    def rank(number, before=None):
+        return Command("train", *arguments, env=place | {"RANK": number, "LOCAL_RANK": number}, before=before)
+
+    with rank("0") as first, rank("1", lambda: setattr(run_backbone, "read_weights", None)) as second:
+        output = first.wait(status)
+        assert "Traceback" not in output + second.output
+    assert ("without a place" if status else "Loaded") in output
 
 
 def test_a_run_continues_without_its_weights_file(images):
