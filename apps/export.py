@@ -1,7 +1,7 @@
 """`sslrun export`."""
 
 import dataclasses
-import sys
+import logging
 import typing
 
 from sslrun.config.compose import Values, numbered, run_command
@@ -12,6 +12,8 @@ from sslrun.errors import UserError
 from sslrun.interop.config import ExportConfig
 from sslrun.launch.environment import found_place
 from sslrun.settings import rules_of
+
+log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
@@ -26,15 +28,17 @@ def job(values: Values) -> None:
     # After the checks, which should not wait for the import.
     from sslrun.interop.export import export
     from sslrun.interop.network import load_network
+    from sslrun.monitor.console import logging_to_console
 
-    network = load_network(choice)
-    print(network.report)
-    for warning in network.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
-    exported = export(network, config)
-    print(f"\n{exported.code}")
-    print(f"Wrote {config.out} for {exported.format}, with its preprocessing and this code in .json and .py beside it.")
-    print(f"Verified: the code's features equal the network's to {exported.difference:.1e} of the largest.")
+    with logging_to_console(True):
+        network = load_network(choice)
+        log.info(network.report)
+        for warning in network.warnings:
+            log.warning(warning)
+        exported = export(network, config)
+        log.info(f"\n{exported.code}")
+        log.info(f"Wrote {config.out} for {exported.format}; its preprocessing and this code are beside it.")
+        log.info(f"Verified: the code's features equal the network's to {exported.difference:.1e} of the largest.")
 
 
 def _config(values: Values) -> ExportConfig:

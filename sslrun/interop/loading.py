@@ -104,7 +104,7 @@ def _require_fit(tensors: Tensors, state: Tensors, weights: Weights, model: Mode
         if names
     ]
     if lines:
-        chosen = f"model={model.name}" + (f" model.arch={model.arch}" if hasattr(model, "arch") else "")  # type: ignore[attr-defined]
+        chosen = f"model={model.name}" + (f" model.arch={model.arch}" if hasattr(model, "arch") else "")
         raise UserError("\n".join([f"{chosen} does not fit {what}:", *lines, _cure(tensors, weights)]))
     if spoilt := next((name for name, tensor in tensors.items() if not _usable(tensor, state[name])), None):
         raise UserError(

@@ -14,6 +14,7 @@ from sslrun.interop.config import CHECKPOINTS, NetworkChoice, NetworkRunConfig
 from sslrun.interop.loading import backbone_with, read_weights
 from sslrun.interop.preprocessing import Preprocessing
 from sslrun.interop.runs import read_run
+from sslrun.interop.weights import Weights
 from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone, is_foreign
 from sslrun.models.config import ModelConfig
@@ -35,6 +36,7 @@ class Network:
 
 
 def load_network(choice: NetworkChoice) -> Network:
+    weights: Weights | None
     if choice.model is None:
         weights = read_run(Path(str(choice.run.dir)), choice.run.checkpoint)
         model = weights.model

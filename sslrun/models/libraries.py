@@ -87,7 +87,7 @@ def _set_stochastic_depth(network: nn.Module, config: LibraryConfig) -> None:
         raise UserError(f"torchvision's {config.arch} has no stochastic depth.\nLeave out model.drop_path.")
     largest = max((layer.p for layer in layers), default=0)
     for layer in layers if largest else ():
-        layer.p *= config.drop_path / largest
+        layer.p *= (config.drop_path or 0) / largest
 
 
 class TimmBackbone(LibraryBackbone):

@@ -276,9 +276,8 @@ def test_under_a_launcher_only_the_first_rank_reads(images, depth, status):
         return Command("train", *arguments, env=place | {"RANK": number, "LOCAL_RANK": number}, before=before)
 
     with rank("0") as first, rank("1", lambda: setattr(run_backbone, "read_weights", None)) as second:
-        output = first.wait(status)
-        assert "Traceback" not in output + second.output
-    assert ("without a place" if status else "Loaded") in output
+        output = first.wait(status) + second.wait(status)
+    assert output.count("without a place" if status else "Loaded") == 1 and "Traceback" not in output
 
 
 def test_a_run_continues_without_its_weights_file(images):
