@@ -14,7 +14,7 @@ from sslrun.methods.simclr import SimCLR
 from sslrun.methods.table import METHODS
 from sslrun.run import trial
 from sslrun.run.footprint import Footprint
-from tests.support.commands import TINY, Command, checkpoints, free_port, metrics, train
+from tests.support.commands import SMALL, TINY, Command, checkpoints, free_port, metrics, train
 from tests.support.images import write_classes
 from tests.support.methods import small
 from tests.support.objects import config_of, started_learner
@@ -152,5 +152,5 @@ def test_the_formula_covers_what_an_engine_really_holds(engine):
 @pytest.mark.full
 @pytest.mark.parametrize("method", sorted(set(METHODS) - {"probe"}))
 def test_every_method(images, method):
-    arguments = [*small(method), "train.micro_batch_size=6", "check.seconds=0"]
+    arguments = [*SMALL, *small(method), "train.micro_batch_size=6", "check.seconds=0"]
     assert "Nothing was found" in Command("check", *images, *arguments).wait()

@@ -100,6 +100,15 @@ def test_deep_tiffs_with_lzw(dtype, white):
     assert np.array_equal(ImageFile("a.tif").pixels(), PIXELS[..., [0, 0, 0]])
 
 
+def test_16_bit_colour_with_lzw_as_photo_editors_save_it():
+    """No library here writes it, so a grey file of three times the width is declared to be colour."""
+    Image.fromarray(PIXELS.reshape(24, 120).astype("u2") * 257).save("a.tif", compression="tiff_lzw", tiffinfo={277: 1})
+    with tifffile.TiffFile("a.tif", mode="r+") as tiff:
+        for tag, value in ((256, 40), (258, (16, 16, 16)), (262, 2), (277, 3)):
+            tiff.pages.first.tags[tag].overwrite(value)
+    assert np.array_equal(ImageFile("a.tif").pixels(), PIXELS)
+
+
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
 def test_tiffs_that_are_inverted_turned_or_in_bands(dtype):
     deep = PIXELS.astype(dtype) * (np.iinfo(dtype).max // 255)
