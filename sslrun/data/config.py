@@ -34,25 +34,6 @@ class DataConfig:
         operational=True,
         path=True,
     )
-    root: str | None = setting(
-        "Where a list's or a catalog's relative paths start; null is its own folder.", None, operational=True, path=True
-    )
-    labels: str | None = setting("The .npy labels of a .npy list in `data.path`.", None, operational=True, path=True)
-    val_labels: str | None = setting("The same for `data.val_path`.", None, operational=True, path=True)
-    label_column: str | None = setting(
-        "A list's column of labels, by its name or from 1, or `none`; null finds it.", None, text=True
-    )
-    encoding: str | None = setting("Of a list that is not in Unicode, such as cp1252.", None, operational=True)
-    dataset: str | None = setting("The data set's name in a catalog or in torchvision.", None, text=True)
-    split: str | None = setting("Its split for training; null is the usual one.", None, text=True)
-    val_split: str | None = setting(
-        "Its split for validation; null is val, or else test.", None, operational=True, text=True
-    )
-    download: bool = setting("Fetch a torchvision set that is not in `data.path`.", False, operational=True)
-    fraction: float = setting(
-        "Use this share of the training images: of each class, and at least one.", 1.0, above=0, at_most=1
-    )
-    fraction_seed: int = setting("Chooses them, whatever `seed` is.", 0, at_least=0, below=2**63)
     size: int = setting("Side of the global views in pixels.", 224, at_least=8, at_most=4096)
     mean: list[float] = setting("Subtracted from RGB values in [0, 1].", [0.485, 0.456, 0.406], length=3)
     std: list[float] = setting("Divides them afterwards.", [0.229, 0.224, 0.225], length=3, above=0)
@@ -73,6 +54,25 @@ class DataConfig:
         True,
         operational=True,
     )
+    root: str | None = setting(
+        "Where a list's or a catalog's relative paths start; null is its own folder.", None, operational=True, path=True
+    )
+    labels: str | None = setting("The .npy labels of a .npy list in `data.path`.", None, operational=True, path=True)
+    val_labels: str | None = setting("The same for `data.val_path`.", None, operational=True, path=True)
+    label_column: str | None = setting(
+        "A list's column of labels, by its name or from 1, or `none`; null finds it.", None, text=True
+    )
+    encoding: str | None = setting("Of a list that is not in Unicode, such as cp1252.", None, operational=True)
+    dataset: str | None = setting("The data set's name in a catalog or in torchvision.", None, text=True)
+    split: str | None = setting("Its split for training; null is the usual one.", None, text=True)
+    val_split: str | None = setting(
+        "Its split for validation; null is val, or else test.", None, operational=True, text=True
+    )
+    download: bool = setting("Fetch a torchvision set that is not in `data.path`.", False, operational=True)
+    fraction: float = setting(
+        "Use this share of the training images: of each class, and at least one.", 1.0, above=0, at_most=1
+    )
+    fraction_seed: int = setting("Chooses them, whatever `seed` is.", 0, at_least=0, below=2**63)
 
     def check(self) -> None:
         if self.name == "demo" and (self.path or self.val_path):

@@ -10,7 +10,7 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # What matters is raised.
 
-_COLORS = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
+_COLORS: dict[int, int] = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
 
 
 class Tiff:

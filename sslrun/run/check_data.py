@@ -54,8 +54,8 @@ def examine_data(plan: Plan, images: int | None, picture: str | None, report: bo
         errors.append(_too_many(source, found, config.data.max_bad_fraction))
         if role == "training" and len(found.shorter_sides):
             findings.shorter_side = int(np.median(found.shorter_sides))
-    if error := refusal or next(filter(None, errors), None):
-        raise error
+    if first := next(filter(None, (refusal, *errors)), None):
+        raise first
     if picture:
         try:
             _views_picture(config, plan.splits.train).save(picture, "PNG")

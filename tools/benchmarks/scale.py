@@ -28,9 +28,9 @@ INDEXING = """
 import resource, sys, time
 from sslrun.data.config import DataConfig
 from sslrun.data.splits import current_listing
-start = time.perf_counter()
+start = time.process_time()
 listing = current_listing(DataConfig("folder", sys.argv[1]))
-print(time.perf_counter() - start, len(listing) / 2**20, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+print(time.process_time() - start, len(listing) / 2**20, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 """
 
 
@@ -56,6 +56,12 @@ def children(pid: int) -> list[int]:
     return found
 
 
+def cpu_seconds(pid: int) -> float:
+    """With its descendants'. On a busy machine this tells more than the clock."""
+    ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children(pid)))
+
+
 def own_mib(pid: int) -> float:
     """What a forked worker has written to, and so no longer shares."""
     return int(re.findall(r"Private_Dirty:\s+(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[0]) / 1024
@@ -75,12 +81,12 @@ def measure(paths: int, steps: int) -> dict[str, str]:
             for _ in range(2)
         )
         arguments = ["data=folder", f"data.path={folder}", f"run.dir={run}", f"train.stop_at={steps}", *SETTINGS]
-        start, first_step, worker = time.perf_counter(), 0.0, {}
+        start, first_step, worker = time.perf_counter(), "", {}
         command = [sys.executable, "-m", "sslrun", "train", *arguments]
         with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as training:
             while training.poll() is None:
                 if rows := logged(run):
-                    first_step = first_step or time.perf_counter() - start
+                    first_step = first_step or f"{time.perf_counter() - start:.1f} ({cpu_seconds(training.pid):.1f})"
                     with contextlib.suppress(OSError, IndexError):
                         worker[rows[-1]["step"]] = own_mib(children(children(training.pid)[0])[0])
                 time.sleep(0.5 if first_step else 0.05)
@@ -88,11 +94,11 @@ def measure(paths: int, steps: int) -> dict[str, str]:
             raise SystemExit("The training failed.")
         rows, settled = logged(run), [mib for step, mib in worker.items() if steps / 5 <= step < steps]
     return {
-        "building the index, s": f"{cold[0]:.1f}",
+        "building the index, CPU s": f"{cold[0]:.1f}",
         "peak while building it, MiB": f"{cold[2]:,.0f}",
         "the index on disk, MiB": f"{cold[1]:.1f}",
-        "reading it from the cache, s": f"{warm[0]:.2f}",
-        "from the command to the first step, s": f"{first_step:.1f}",
+        "reading it from the cache, CPU s": f"{warm[0]:.2f}",
+        "from the command to the first step, s (CPU s)": first_step,
         "the rank's peak, MiB": f"{rows[-1]['memory/peak_mib']:,.0f}",
         f"a worker's own MiB, from step {steps // 5} to {steps}": f"{settled[0]:.1f} to {settled[-1]:.1f}",
         "images/s": f"{statistics.median(row['speed/images_per_s'] for row in rows):,.0f}",
