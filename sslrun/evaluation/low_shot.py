@@ -111,7 +111,7 @@ def low_shot_scores(
 
 
 def _summary(top1: np.ndarray, mean_precision: np.ndarray) -> dict[str, Any]:
-    summary = {}
+    summary: dict[str, Any] = {}
     for name, values in (("top1", top1), ("map", mean_precision)):
         summary |= {name: float(values.mean()), f"{name}_std": float(values.std()), f"{name}_by_seed": values.tolist()}
     return summary

@@ -63,7 +63,7 @@ def finetune(job: Job, network: Network, suite: Suite, folder: Path) -> dict[str
 
 def _train_config(job: Job, network: Network, suite: Suite, folder: Path) -> Config:
     assert isinstance(job.eval, FinetuneConfig) and suite.views is not None
-    sections = {
+    sections: dict[str, Any] = {
         "model": network.model,
         "data": suite.encoder.data,
         "views": suite.views,

@@ -38,15 +38,13 @@ def evaluate_rank(job: Job, device: torch.device, cores: int) -> None:
     with logging_to_console(comm.rank() == 0):
         network, suite, digest = _prepare(job, device, cores)
         out = _destination(job, digest, ".json")
+    training = None
     if isinstance(job.eval, FinetuneConfig):
         name = out.stem if job.out is None else f"{out.stem}-{digest}"
-        if not (more := finetune(job, network, suite, Path(job.eval.dir or out.with_name(name)))):
+        if not (training := finetune(job, network, suite, Path(job.eval.dir or out.with_name(name)))):
             return
     with logging_to_console(comm.rank() == 0):
-        if isinstance(job.eval, FinetuneConfig):
-            scores = suite.classifier() | more
-        else:
-            scores = getattr(suite, job.name)(job.eval)
+        scores = suite.classifier() | training if training else getattr(suite, job.name)(job.eval)
         if comm.rank() == 0:
             _warn_of_skipped(suite, out)
             log.info(f"\n{tables(scores)}\n")
