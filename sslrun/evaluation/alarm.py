@@ -21,6 +21,8 @@ _PARALLEL_SPREAD = 0.02
 _SHRUNK_SPREAD = 0.7
 """A loss on directions alone may let the scale fall, but it keeps them spread."""
 _FLAT_TAIL = 0.015
+_FLAT_RANK = 0.8
+"""Prototype scores can be flat while the backbone gains rank, as in early DINOv2."""
 _FEWEST_FOR_TAIL = 8
 
 _ADVICE = (
@@ -52,7 +54,7 @@ def symptom(now: Signs, first: Signs) -> str | None:
             return f"all images' {name}s point the same way (spread {now[key]:.2g}, at first {first[key]:.2g})"
     if fell(key := "embedding_std") and now["embedding_spread"] < _SHRUNK_SPREAD:
         return f"the embeddings are shrinking to a point (standard deviation {now[key]:.2g}, at first {first[key]:.2g})"
-    if fell(key := "embedding_tail", _FLAT_TAIL):
+    if fell(key := "embedding_tail", _FLAT_TAIL) and now["feature_rankme"] < _FLAT_RANK * first["feature_rankme"]:
         return (
             f"the embeddings vary in only one or two directions (the others hold {now[key]:.1%} of the variance, "
             f"at first {first[key]:.0%})"

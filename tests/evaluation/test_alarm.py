@@ -30,7 +30,7 @@ def test_a_collapse_stops_the_run_within_200_steps(setting, symptom):
 
 
 @pytest.mark.parametrize(
-    "method", ["simsiam", "vicreg", *(pytest.param(name, marks=pytest.mark.full) for name in ("byol", "simclr"))]
+    "method", ["simsiam", *(pytest.param(name, marks=pytest.mark.full) for name in ("vicreg", "byol", "simclr"))]
 )
 def test_a_healthy_run_is_left_alone(method):
     output = train(*COMMON, f"loss={method}")
@@ -71,4 +71,5 @@ def test_what_is_no_collapse(varied):
     assert not any(rings_after(*[(parallel, parallel)] * 5)), "as the untrained network was"
     assert not any(rings_after((varied, varied), *[(varied / 1000, varied / 1000)] * 4)), "only a smaller scale"
     assert not any(rings_after((varied, None), *[(two_classes, None)] * 4)), "a classifier's features"
+    assert not any(rings_after((varied, varied), *[(varied, two_classes)] * 4)), "a flat head on a rich backbone"
     assert not any(rings_after((varied, varied), *[(varied * torch.inf, varied * torch.nan)] * 4)), "an overflow"
