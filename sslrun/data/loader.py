@@ -1,22 +1,20 @@
 """Joins the two stages: crops from worker processes, views on the device."""
 
 import functools
-import os
-import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-from sslrun import processes
 from sslrun.data.augment import Augmenter
 from sslrun.data.batch import Batch
 from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.data.crops import Cropper, Crops
 from sslrun.data.sampler import Samples, samples_at
 from sslrun.data.source import Source
+from sslrun.data.workers import in_workers
 from sslrun.errors import UserError
 from sslrun.precision import Precision
 
@@ -81,22 +79,7 @@ class Loader:
         self, cropper: Cropper, plan: Plan, numbers: Sequence[int], stages: _Stages | None = None
     ) -> Iterator[Crops]:
         workers, on_gpu = min(self.workers, len(numbers)), self._device.type == "cuda"
-        # Schedulers and terminals signal every process of a job. Workers must live on while their rank saves.
-        with warnings.catch_warnings(), processes.stop_signals_blocked():
-            warnings.filterwarnings("ignore", "This DataLoader will create")
-            loader = DataLoader(
-                _CropDataset(cropper, plan, stages),
-                batch_size=None,
-                sampler=numbers,
-                collate_fn=_unchanged,
-                num_workers=workers,
-                pin_memory=on_gpu,
-                multiprocessing_context=processes.START_METHOD if workers else None,
-                worker_init_fn=functools.partial(start_worker, os.getpid()),
-                # Its own generator, so that starting a loader draws nothing from torch's.
-                generator=torch.Generator(),
-            )
-            items = iter(loader)
+        items = in_workers(_CropDataset(cropper, plan, stages), numbers, workers, pin_memory=on_gpu)
         copies = torch.cuda.Stream(self._device) if on_gpu else None
         for item in items:
             if isinstance(item, UserError):
@@ -123,11 +106,3 @@ def default_workers(source: Source, cores: int, device: torch.device, batch_byte
         workers = 0 if source.in_memory else min(4, max(1, cores // 4))
     # Each worker keeps two batches ready.
     return min(workers, max(2, _PREFETCH_BYTES // (2 * batch_bytes)))
-
-
-def start_worker(rank_pid: int, worker: int) -> None:
-    processes.die_with(rank_pid)
-
-
-def _unchanged(item: Any) -> Any:
-    return item

@@ -1,18 +1,15 @@
 """Applies a function to many images of a source, in worker processes and in order."""
 
-import functools
-import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from sslrun import hardware, processes
-from sslrun.data.loader import start_worker
+from sslrun import hardware
 from sslrun.data.source import Source, UnreadableImage
+from sslrun.data.workers import in_workers
 
 Result = TypeVar("Result")
 
@@ -40,18 +37,7 @@ def sweep(
     starts = range(0, len(indices), _CHUNK)
     if workers is None:
         workers = min(hardware.cores(), 32, len(starts) // 4)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        loader = DataLoader(
-            _Chunks(function, source, indices),
-            batch_size=None,
-            sampler=starts,
-            collate_fn=list,
-            num_workers=workers,
-            multiprocessing_context=processes.START_METHOD if workers else None,
-            worker_init_fn=functools.partial(start_worker, os.getpid()),
-        )
-        chunks = iter(loader)
+    chunks = in_workers(_Chunks(function, source, indices), starts, workers)
     with tqdm(desc=title, total=len(indices), leave=False, disable=None) as progress:
         for chunk in chunks:
             yield from chunk

@@ -207,7 +207,7 @@ class Trial:
         if not self._steps:
             self._learner.backprop.rehearse(batch, progress)
         result = self._learner.step(batch, progress)
-        self._watch.follow(result.outputs, batch.labels, progress)
+        self._watch.follow(result.outputs or {}, batch.labels, progress)
         self._steps += 1
         # Reading the loss makes the host wait for the device, which training does only now and then.
         if (last or self._steps == 1) and not math.isfinite(comm.mean(result.loss)):

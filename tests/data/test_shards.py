@@ -14,7 +14,7 @@ from sslrun.data.config import DataConfig
 from sslrun.data.source import UnreadableImage
 from sslrun.data.splits import open_splits
 from sslrun.errors import UserError
-from tests.support.commands import Command, refused
+from tests.support.commands import TINY, Command, refused, train
 from tests.support.images import write_classes, write_image
 from tests.support.tars import write_tar
 
@@ -114,6 +114,14 @@ def test_a_pack_holds_the_same_files_names_and_classes_and_is_a_webdataset(image
     assert as_shards.labels.tolist() == folder.train.labels.tolist() and as_shards.content(65) == folder.train.content(
         65
     )
+
+
+def test_embed_gives_a_pack_the_paths_and_features_of_its_source(images):
+    pack(*images[:2])
+    train(*images[:2], *TINY, "train.steps=1", "eval.every_steps=0", "run.dir=run")
+    Command("embed", "run.dir=run", *images[:2], "out=folder.npz").wait()
+    Command("embed", "run.dir=run", "data=packed", "data.path=the pack", "out=packed.npz").wait()
+    np.testing.assert_equal(dict(np.load("packed.npz")), dict(np.load("folder.npz")))
 
 
 def test_shrinking_turns_upright_keeps_small_images_and_leaves_out_bad_ones():

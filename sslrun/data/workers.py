@@ -1,0 +1,40 @@
+"""Worker processes that prepare items ahead of their use."""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from sslrun import processes
+
+
+def in_workers(dataset: Dataset, numbers: Sequence[int], workers: int, pin_memory: bool = False) -> Iterator[Any]:
+    """The items with these numbers, in order. Without workers, this process makes them."""
+    # Schedulers and terminals signal every process of a job. Workers must live on while their rank saves.
+    with warnings.catch_warnings(), processes.stop_signals_blocked():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=numbers,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            pin_memory=pin_memory,
+            multiprocessing_context=processes.START_METHOD if workers else None,
+            worker_init_fn=functools.partial(_start_worker, os.getpid()),
+            # Its own generator, so that starting a loader draws nothing from torch's.
+            generator=torch.Generator(),
+        )
+        return iter(loader)
+
+
+def _start_worker(parent: int, worker: int) -> None:
+    processes.die_with(parent)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
