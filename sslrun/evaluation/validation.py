@@ -1,6 +1,6 @@
 """Validation during training: the method's loss and, where there are labels, the accuracy of kNN and the probe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -73,7 +73,7 @@ class Validator:
         return KnnClassifier(features, labels, self._config.k, self._config.temperature)
 
     def _accuracies(
-        self, predictors: dict[str, Callable[[Tensor], Tensor]], between_batches: BetweenBatches
+        self, predictors: Mapping[str, Callable[[Tensor], Tensor]], between_batches: BetweenBatches
     ) -> dict[str, float]:
         counts = self._encoder.zeros(len(predictors) + 1, dtype=torch.float64)
         for _, batch, outputs in self._encoder.outputs(self._val, self._queries, True, between_batches):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from google.protobuf import text_format
+from google.protobuf import text_format  # type: ignore[import-untyped]
 from PIL import Image
 from tensorboard.plugins.projector import ProjectorConfig
 from torch import Tensor

@@ -92,7 +92,7 @@ class Trainer:
                     if step == first:
                         self._before_first_step(batch)
                     self._result = self.learner.step(batch, self.progress, measure_norm=logs)
-                    collapsed = self.watch.follow(self._result.outputs or {}, batch.labels, self.progress)
+                    collapsed = self.watch.follow(self._result.outputs, batch.labels, self.progress)
                     del batch  # Frees its memory for the next.
                 self.progress = dataclasses.replace(self.progress, step=step + 1)
                 self.monitor.step_done()

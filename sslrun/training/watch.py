@@ -48,8 +48,9 @@ class Watch:
     embedding: str | None
     """The output that the alarm watches besides the features."""
 
-    def follow(self, outputs: Outputs, labels: Tensor, progress: Progress) -> bool:
+    def follow(self, outputs: Outputs | None, labels: Tensor, progress: Progress) -> bool:
         """Takes this rank's outputs of the step that began at `progress`. Returns whether to stop the run."""
+        outputs = outputs or {}
         if "features" not in outputs and (self.probe or self.alarm):
             log.warning("This method's outputs have no `features`, so there is no probe and no collapse alarm.")
             self.probe = self.alarm = None
