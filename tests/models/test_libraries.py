@@ -117,8 +117,9 @@ MODELS = [
     full(f"{EFFICIENTNET} {MULTI_CROP}"),
     full(f"{VIT} model.drop_path=0.3 model.options.proj_drop_rate=0.2"),
     full("model=timm model.arch=test_convnext data.size=32 loss=byol"),
+    # Untrained, these have gradients of norm up to 8,000. The tolerance is absolute, and meant for a norm of 1.
     *(
-        full(f"model=torchvision model.arch={arch} data.size=32")
+        full(f"model=torchvision model.arch={arch} data.size=32 optim.clip_norm=1")
         for arch in ("regnet_y_400mf", "efficientnet_b0", "mobilenet_v3_small", "convnext_tiny", "swin_t")
     ),
 ]
