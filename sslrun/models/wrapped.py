@@ -18,6 +18,8 @@ class Wrapped(Backbone):
         _separate_activations(network)
         self._units = list(_blocks(network)) if units is None else units
         self._draws = key_random_layers(network, self._units)
+        for unit in self._units:
+            unit.register_forward_hook(_copy_view)
 
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
         if self.training and self._draws.layers:
@@ -52,6 +54,12 @@ def _is_list(module: nn.Module) -> bool:
 
 def _has_layers(module: nn.Module) -> bool:
     return any(True for child in module.children() for _ in child.parameters())
+
+
+def _copy_view(unit: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP hooks a block's output, and an in-place operation on a view would silently drop that hook."""
+    is_view = unit.training and isinstance(output, Tensor) and output.requires_grad and output._base is not None
+    return output.clone() if is_view else output
 
 
 def _separate_activations(network: nn.Module) -> None:
