@@ -24,15 +24,16 @@ _GAP = 4
 
 @dataclass
 class DataFindings:
-    loading_s: float
-    """For decoding a small data set into memory."""
+    start_up_s: float
+    """For the imports, the index, and decoding a small data set into memory."""
     shorter_side: int = 0
     advice: list[str] = field(default_factory=list)
 
 
 def examine_data(plan: Plan, images: int | None, picture: str | None, report: bool) -> DataFindings:
     """All ranks load the data, and the one that is to `report` looks at it. Raises what would stop the training."""
-    start, refusal = time.perf_counter(), None
+    # Up to here this process has done what `train` does first.
+    start, refusal = time.perf_counter() - time.process_time(), None
     try:
         plan.load_small_data()
     except UserError as error:  # The list of bad files comes first.

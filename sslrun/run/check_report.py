@@ -103,7 +103,7 @@ class Report:
         yield f"  a step:   {pace.step:.3g} s, or {config.train.batch_size / pace.step:,.1f} images/s"
         yield f"  an epoch: {_duration(pace.step * self.schedule.steps_per_epoch)}"
         yield (
-            f"  the run:  {_duration(steps + reviews + self.data.loading_s)}, for {self.schedule.total_steps:,} steps "
+            f"  the run:  {_duration(steps + reviews + self.data.start_up_s)}, for {self.schedule.total_steps:,} steps "
             f"and {self._reviews()} validations"
         )
         limit = "loader" if pace.loader > pace.model else "model"
