@@ -4,6 +4,8 @@ hidden_dim: ${by_size:512,2048}
 output_dim: 128
 batch_norm: ${by_size:true,false}
 output_norm: ${by_size:true,false}
+# Averaged statistics lag too far behind a network that learns fast.
+averaged_statistics: ${by_size:false,true}
 momentum: ${by_size:0.9,0.999}
 final_momentum: ${by_size:0.99,0.999}
 temperature: 0.2

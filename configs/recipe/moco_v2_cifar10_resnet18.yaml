@@ -3,7 +3,7 @@
 # Published, and not reproduced here: 92.94% top-1. The table does not say whether the linear probe is the online or the
 #   offline one.
 # Departures, besides the common ones in docs/recipes.md: that score is for "MoCo V2+", in which both views serve as
-#   queries, each with its own queue; here one does. The teacher normalises with averaged statistics.
+#   queries, each with its own queue; here one does.
 defaults:
   - override /data: folder
   - override /model: resnet18
@@ -21,6 +21,7 @@ loss:
   output_dim: 256
   batch_norm: false
   output_norm: false
+  averaged_statistics: false
   momentum: 0.99
   final_momentum: 0.999
   temperature: 0.2

@@ -18,6 +18,7 @@ loss:
   output_dim: 128
   batch_norm: false
   output_norm: false
+  averaged_statistics: true
   momentum: 0.999
   final_momentum: 0.999
   temperature: 0.2

@@ -22,15 +22,18 @@ from sslrun.settings import setting
 class MoCoV2Config(MomentumConfig):
     temperature: float = setting("Divides the cosine similarities.", above=0)
     output_norm: bool = setting("With `loss.batch_norm`, also on the projections, which the paper does not have.")
+    averaged_statistics: bool = setting(
+        "The teacher's BatchNorm uses the student's averaged statistics, not the batch's."
+    )
     queue_length: int = setting("Earlier keys that serve as negatives.", at_least=1)
 
 
 class MoCoV2(Method):
     """Chen et al., "Improved Baselines with Momentum Contrastive Learning", 2020.
 
-    One view's query picks the other's key from among a queue of earlier keys. Batch statistics would give
-    the right key away. The paper shuffles samples among GPUs against that, which would make the result
-    depend on the ranks, so this teacher normalises with averaged statistics instead.
+    One view's query picks the other's key from among a queue of earlier keys. In a long run, batch statistics
+    can give the right key away. The paper shuffles samples among GPUs against that, which would make the result
+    depend on the ranks, so this teacher can normalise with averaged statistics instead.
     """
 
     Config = MoCoV2Config
@@ -42,7 +45,7 @@ class MoCoV2(Method):
         super().__init__(config, backbone, views)
         widths = [backbone.feature_dim, config.hidden_dim, config.output_dim]
         self.head = mlp(widths, config.batch_norm, last_norm=config.output_norm)
-        self.teacher = Teacher(self, ["backbone", "head"], averaged_statistics=True)
+        self.teacher = Teacher(self, ["backbone", "head"], config.averaged_statistics)
         self.queue = Queue(config.queue_length, config.output_dim)
 
     @classmethod

@@ -14,6 +14,7 @@ _SMALL = {
     "directions": 9,
     "decoder_heads": 1,
     "queue_length": 17,
+    "averaged_statistics": "true",
     # With five steps an epoch, each of these changes something within six steps.
     "queue_start_epochs": 0.4,
     "freeze_epochs": 0.5,
