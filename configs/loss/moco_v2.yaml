@@ -6,7 +6,7 @@ batch_norm: ${by_size:true,false}
 output_norm: ${by_size:true,false}
 # Averaged statistics lag too far behind a network that learns fast.
 averaged_statistics: ${by_size:false,true}
-momentum: ${by_size:0.9,0.999}
+momentum: ${by_size:0.95,0.999}
 final_momentum: ${by_size:0.99,0.999}
 temperature: 0.2
-queue_length: ${by_size:2048,65536}
+queue_length: ${by_size:512,65536}

@@ -1,16 +1,16 @@
 # @package _global_
-# SimCLR on CIFAR-10 in class folders: give data.path and data.val_path. Measured in docs/performance.md.
+# CIFAR-10 in class folders: give data.path and data.val_path. Measured in docs/methods.md.
 defaults:
   - override /data: folder
-  - override /model: convnet
   - override /loss: simclr
 
 data:
   size: 32
 train:
-  batch_size: 256
-  epochs: 10
+  batch_size: 128
+  epochs: 4
 loss:
   temperature: 0.2
 views:
+  stages: [16, 16, 16, 16, 16, 24, 24, 32]
   solarize_p: [0.0]
