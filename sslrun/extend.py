@@ -10,6 +10,7 @@ from sslrun.methods.teacher import Teacher
 from sslrun.models.backbone import Backbone
 from sslrun.models.config import ModelConfig
 from sslrun.models.heads import mlp
+from sslrun.models.wrapped import Wrapped
 from sslrun.schedules import Progress
 from sslrun.settings import setting
 
@@ -26,6 +27,7 @@ __all__ = [
     "Queue",
     "Teacher",
     "ViewsConfig",
+    "Wrapped",
     "encode_views",
     "gather",
     "mean",

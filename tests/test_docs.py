@@ -22,7 +22,9 @@ def test_links_lead_somewhere():
 
 def shown_commands():
     for page in PAGES:
-        for match in re.finditer(r"^sslrun (?:train|submit).*", page.read_text().replace("\\\n", ""), re.MULTILINE):
+        for match in re.finditer(
+            r"^sslrun (?:train|submit|check).*", page.read_text().replace("\\\n", ""), re.MULTILINE
+        ):
             if "--" not in match[0]:
                 yield match[0]
 

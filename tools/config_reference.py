@@ -6,9 +6,13 @@ from pathlib import Path
 from sslrun.config.parse import SECTIONS
 from sslrun.config.schema import Config, defaults_of
 from sslrun.config.values import shown
+from sslrun.data.config import PackConfig
+from sslrun.evaluation.protocols import PROTOCOLS, EmbedConfig
+from sslrun.interop.config import ExportConfig, NetworkRunConfig
 from sslrun.launch.config import ClusterConfig
 from sslrun.methods.table import METHODS
 from sslrun.models.config import MODEL_CONFIGS
+from sslrun.run.check_config import CheckConfig
 from sslrun.settings import rules_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
@@ -42,6 +46,12 @@ def page() -> str:
         else:
             tables.append(table(section, f"{section}.", schema))
     tables.append(table("cluster (`sslrun submit` only)", "cluster.", ClusterConfig))
+    tables.append(table("check (`sslrun check` only)", "check.", CheckConfig))
+    tables.append(table("pack (`sslrun pack` only)", "pack.", PackConfig))
+    tables.append(table("run (`sslrun evaluate`, `embed` and `export`)", "run.", NetworkRunConfig))
+    tables += [table(f"`sslrun evaluate eval={name}`", "eval.", schema) for name, schema in PROTOCOLS.items()]
+    tables.append(table("`sslrun embed`", "eval.", EmbedConfig))
+    tables.append(table("`sslrun export`", "", ExportConfig))
     return PAGE.read_text().partition(MARKER)[0] + MARKER + "".join(tables)
 
 

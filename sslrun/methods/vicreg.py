@@ -43,7 +43,8 @@ class VICReg(Method):
         return {"projections": project(self.head, features), "features": features[0].detach()}
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
-        total = self.config.invariance_weight * F.mse_loss(*outputs["projections"].unbind(dim=1))
+        first, second = outputs["projections"].unbind(dim=1)
+        total = self.config.invariance_weight * F.mse_loss(first, second)
         for view in comm.gather(outputs["projections"]).unbind(dim=1):
             count, dim = view.shape
             # A validation batch may hold one image.

@@ -8,6 +8,8 @@ from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
 from sslrun.optim.config import OptimConfig
 
+_LIKE_BIASES = ("_token", "pos_embed", "pos_embedding", "layer_scale", "logit_scale", "position_bias_table")
+
 
 class Treatment(NamedTuple):
     decayed: bool
@@ -16,8 +18,8 @@ class Treatment(NamedTuple):
 
 
 def decays(name: str, parameter: Tensor) -> bool:
-    """Norms and biases are vectors; tokens and position embeddings act as biases."""
-    return parameter.ndim > 1 and not name.endswith(("_token", "pos_embed"))
+    """Norms and biases are vectors; tokens, scales and position embeddings act as such, whatever their shape."""
+    return parameter.ndim > 1 and not name.endswith(_LIKE_BIASES)
 
 
 def treatments(config: OptimConfig, root: nn.Module) -> dict[str, Treatment]:

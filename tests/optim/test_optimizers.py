@@ -1,6 +1,7 @@
 import pytest
 import timm
 import torch
+import torchvision
 from timm.optim import Lars, param_groups_layer_decay
 
 from sslrun.models.build import build_backbone
@@ -91,6 +92,14 @@ def test_only_the_matrices_of_a_vit_decay():
     assert [name for name, weight in network.named_parameters() if decays(name, weight)] == [
         f"{n}.weight" for n in layers
     ]
+
+
+@pytest.mark.parametrize("arch", ["convnext_tiny", "swin_t", "vit_b_32"])
+def test_only_the_layers_of_torchvisions_models_decay(arch):
+    with torch.device("meta"):
+        network = torchvision.models.get_model(arch)
+    decayed = [name for name, weight in network.named_parameters() if decays(name, weight)]
+    assert decayed and all(name.endswith("weight") for name in decayed)
 
 
 def test_layer_decay_equals_timms():
