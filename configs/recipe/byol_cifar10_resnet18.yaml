@@ -37,4 +37,3 @@ optim:
   warmup_fraction: 0.01
   trust: 0.02
   trust_clip: true
-  predictor_lr_factor: 1.0

@@ -33,4 +33,3 @@ optim:
   lr_scaling: linear
   weight_decay: 1.5e-6
   warmup_fraction: 0.01
-  predictor_lr_factor: 1.0

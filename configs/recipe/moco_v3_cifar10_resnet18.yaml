@@ -39,4 +39,3 @@ optim:
   trust: 0.02
   trust_clip: true
   patch_lr_factor: 1.0
-  predictor_lr_factor: 1.0

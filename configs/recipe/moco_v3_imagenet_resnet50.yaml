@@ -36,4 +36,3 @@ optim:
   weight_decay: 1.0e-6
   warmup_fraction: 0.0333  # 10 epochs.
   patch_lr_factor: 1.0
-  predictor_lr_factor: 1.0

@@ -39,4 +39,3 @@ optim:
   weight_decay: 0.1
   warmup_fraction: 0.1333  # 40 epochs.
   patch_lr_factor: 0.0
-  predictor_lr_factor: 1.0

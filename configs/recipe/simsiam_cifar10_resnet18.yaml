@@ -36,4 +36,3 @@ optim:
   weight_decay: 5.0e-4
   warmup_fraction: 0.0
   constant_lr: [predictor]
-  predictor_lr_factor: 1.0

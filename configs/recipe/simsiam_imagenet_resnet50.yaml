@@ -35,4 +35,3 @@ optim:
   weight_decay: 1.0e-4
   warmup_fraction: 0.0
   constant_lr: [predictor]
-  predictor_lr_factor: 1.0

@@ -78,7 +78,7 @@ class EncodedImage:
         if self.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
             return _upright(_keyed_png(image, self.content), orientation)
         # Pillow itself turns a TIFF upright.
-        return _upright(_to_rgb(image), 1 if tiff else orientation)
+        return _upright(to_rgb(image), 1 if tiff else orientation)
 
 
 class ImageFile(EncodedImage):
@@ -186,7 +186,7 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels
 
 
-def _to_rgb(image: Image.Image) -> np.ndarray:
+def to_rgb(image: Image.Image) -> np.ndarray:
     """Deep values are scaled, where Pillow would clip them. Transparent pixels show a white ground."""
     if image.mode == "F" or image.mode.startswith("I"):
         values, white = np.asarray(image)[..., None], 1 if image.mode == "F" else 65535

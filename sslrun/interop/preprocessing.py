@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sslrun.data.config import DataConfig
 from sslrun.data.crops import Cropper, center_box
-from sslrun.data.decode import ImageFile, _to_rgb
+from sslrun.data.decode import ImageFile, to_rgb
 from sslrun.data.sampler import Samples
 from sslrun.data.source import NO_LABEL, Decoded, Picture, Source, UnreadableImage
 
@@ -47,5 +47,5 @@ class _OneImage(Source):
 
     def open(self, index: int) -> Picture:
         if isinstance(self._image, Image.Image):
-            return Decoded({1: _to_rgb(ImageOps.exif_transpose(self._image))})
+            return Decoded({1: to_rgb(ImageOps.exif_transpose(self._image))})
         return ImageFile(os.fspath(self._image))

@@ -23,7 +23,6 @@ class OptimConfig:
         "Each of the backbone's blocks learns this much slower than the next.", 1.0, above=0, at_most=1
     )
     patch_lr_factor: float = setting("On the rate of a ViT's patch projection; 0 freezes it.", 1.0, at_least=0)
-    predictor_lr_factor: float = setting("On the rate of a method's predictor.", 1.0, at_least=0)
     bias_lr_factor: float = setting("On the rate of all that weight decay spares.", 1.0, at_least=0)
     constant_lr: list[str] = setting("Submodules of the method whose rate stays at its peak.", [])
     clip_norm: float | None = setting("Limit on the global norm of the gradient.", None, above=0)

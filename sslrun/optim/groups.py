@@ -34,7 +34,6 @@ def treatments(config: OptimConfig, root: nn.Module) -> dict[str, Treatment]:
         decayed = decays(name, parameter)
         factor = config.layer_decay ** heights.get(name, 0) * (1 if decayed else config.bias_lr_factor)
         factor *= config.patch_lr_factor if ".patch_embed." in name else 1
-        factor *= config.predictor_lr_factor if name.startswith("predictor.") else 1
         result[name] = Treatment(decayed, factor, any(name.startswith(f"{module}.") for module in config.constant_lr))
     return result
 
