@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # A closed list: some of Pillow's other readers hand the file to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_LOST_JPEG_DATA = ("premature end", "bad huffman code", "instead of rst")
 _RETRY_PAUSES_S = (0.1, 1, 5)
 _LASTING_ERRORS = (
     errno.ENOENT,
@@ -65,16 +66,22 @@ class EncodedImage:
 
     def _decode(self, reduction: int) -> np.ndarray:
         (width, height), orientation, _, plain_jpeg, tiff = self._facts
-        if plain_jpeg:
-            # The same pixels as Pillow's, without its two copies. Pillow judges whatever this refuses.
-            with contextlib.suppress(ValueError):
+        if self.format == "JPEG":
+            # The same pixels as Pillow's, without its two copies. Pillow judges what this refuses for other reasons,
+            # but would paint missing data grey. So a CMYK file, whose colours are left to it, passes here too.
+            try:
                 sides = {"min_height": -(-height // reduction), "min_width": -(-width // reduction)}
-                return _upright(simplejpeg.decode_jpeg(self.content, **sides), orientation)
+                pixels = simplejpeg.decode_jpeg(self.content, "RGB" if plain_jpeg else "CMYK", **sides)
+                if plain_jpeg:
+                    return _upright(pixels, orientation)
+            except ValueError as error:
+                if any(sign in str(error).lower() for sign in _LOST_JPEG_DATA):
+                    raise ValueError(f"the JPEG is truncated or damaged ({error})") from None
         if tiff and not tiff.suits_pillow:
             return _upright(_scaled(tiff.values(), tiff.white), orientation)
         image = Image.open(io.BytesIO(self.content), formats=FORMATS)
         if reduction > 1:
-            image.draft(None, (width // reduction, height // reduction))
+            image.draft(None, (max(1, width // reduction), max(1, height // reduction)))
         if self.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
             return _upright(_keyed_png(image, self.content), orientation)
         # Pillow itself turns a TIFF upright.
@@ -141,6 +148,8 @@ def _facts(file: BinaryIO) -> _Facts:
         tiff = Tiff(file)
         return _Facts(tiff.size, tiff.orientation, "TIFF", tiff=tiff)
     header = Image.open(file, formats=FORMATS)
+    if header.format == "PNG" and (exif := _late_exif(file)):
+        header.info.setdefault("exif", exif)
     # Cameras write MPO: a JPEG with further pictures appended.
     name = "JPEG" if header.format == "MPO" else str(header.format)
     return _Facts(header.size, _orientation(header), name, name == "JPEG" and header.mode in ("RGB", "L"))
@@ -165,8 +174,19 @@ def _has_exif(jpeg: bytes) -> bool:
     return False
 
 
+def _late_exif(png: BinaryIO) -> bytes:
+    """Pillow's header ends at the pixels, and some writers put this chunk after them."""
+    png.seek(8)
+    while len(start := png.read(8)) == 8 and start[4:].isalpha():
+        length = int.from_bytes(start[:4], "big")
+        if start[4:] == b"eXIf":
+            return png.read(min(length, 2**16))
+        png.seek(length + 4, os.SEEK_CUR)
+    return b""
+
+
 def _orientation(header: Image.Image) -> int:
-    # PNG's getexif decodes the whole image to look for a late chunk, so ask only when one was seen.
+    # Without this entry, PNG's getexif would decode the whole image.
     if "exif" not in header.info:
         return 1
     try:

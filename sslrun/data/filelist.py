@@ -54,6 +54,10 @@ def index_list(path: str, labels_path: str | None, key: str, config: DataConfig,
 
     index = Index(Names.of(names()), *labels.by_value())
     index.warnings = finder.warnings + warnings + doubts_about(index.classes, key)
+    if len(index.labels) > 20 and len(np.unique(index.labels)) == len(index.labels):
+        index.warnings.append(
+            f"{key}: no two images share a label, so these may be row numbers. data.label_column chooses, or is none."
+        )
     return index
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from sslrun.data import paths
 from sslrun.data.index import Index, Names
@@ -46,7 +47,8 @@ def index_by_top_folder(names: Iterable[str], min_classes: int) -> Index:
 def walk(folder: str, watched: list[str], prefix: str = "", ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
     """The visible files below a folder, in the order of their paths."""
     real = os.path.realpath(folder)
-    if real in ancestors:  # A symbolic link that leads back up.
+    # A symbolic link that leads back up, perhaps to above the root, where the validation images may be.
+    if any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
         return
     watched.append(folder)
     names = []

@@ -48,7 +48,7 @@ class Labels:
 def match_classes(val: Source, classes: list[str]) -> list[str]:
     """Renumber the validation labels by class name, and say which images cannot be scored."""
     # The extra entry is where NO_LABEL, as index -1, finds itself.
-    renumbered = np.append(_positions(val.classes, classes), NO_LABEL)
+    renumbered = np.append(_positions(_spelt_as(classes, val.classes), classes), NO_LABEL)
     unknown = [val.classes[label] for label in np.unique(val.labels) if label != NO_LABEL == renumbered[label]]
     val.labels, val.classes = renumbered[val.labels], classes
     left_out = int((val.labels == NO_LABEL).sum())
@@ -59,6 +59,14 @@ def match_classes(val: Source, classes: list[str]) -> list[str]:
         f"Scores leave out {left_out} of {len(val)} validation images: they are not in a class "
         f"that the training set has{examples}."
     ]
+
+
+def _spelt_as(classes: list[str], names: list[str]) -> list[str]:
+    """A list reads the label 01 as 1, and a folder keeps its zero."""
+    numbers = {_whole_number(name): name for name in classes}
+    if None in numbers or len(numbers) < len(classes):
+        return names
+    return [numbers.get(_whole_number(name), name) for name in names]
 
 
 def doubts_about(classes: list[str], key: str) -> list[str]:

@@ -19,12 +19,16 @@ def lacks_extension(name: str) -> bool:
     return not re.search(r"\.[A-Za-z][A-Za-z0-9]{0,7}~?$", name)
 
 
+def has_signature(start: bytes) -> bool:
+    return bool(_SIGNATURE.match(start))
+
+
 def starts_as_image(path: str) -> bool:
     if not os.path.isfile(path):
         return False
     try:
         with open(path, "rb") as file:
-            return bool(_SIGNATURE.match(file.read(12)))
+            return has_signature(file.read(12))
     except OSError:
         return False
 

@@ -16,10 +16,12 @@ from sslrun.data import paths
 from sslrun.data.folder import index_by_top_folder, walk
 from sslrun.data.index import MEMBER, Index, Names
 from sslrun.data.labels import Labels
+from sslrun.data.packed import packed_split
 from sslrun.data.stored import TAR_HEADER, header_stamp
 from sslrun.errors import UserError
 
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _LARGEST_MEMBER = 2**31 - 2**16
 """What one read can return."""
@@ -36,6 +38,10 @@ def shards_root(pattern: str) -> str:
 def find_shards(pattern: str, key: str) -> list[str]:
     """From a tar file, a folder of them, or a pattern with * or {000..123}. Relative to `shards_root`."""
     if os.path.isdir(pattern):
+        if packed_split(pattern, "train"):
+            raise UserError(
+                f"{key}: {pattern!r} is a pack, whose validation images would be mixed in.\nUse data=packed."
+            )
         names = [name for name in walk(pattern, []) if name.lower().endswith((".tar", *_COMPRESSED))]
         if not names:
             raise UserError(f"{key}: {pattern!r} holds no .tar files.\nFor loose images, use data=folder.")
@@ -77,6 +83,8 @@ def index_shards(root: str, shards: list[str], key: str, min_classes: int, watch
     if not len(index.labels):
         raise UserError("\n".join([f"{key}: the tar files, such as {shards[0]!r}, hold no images.", *index.warnings]))
     index.members = np.concatenate(members)
+    if len({split for name in shards for split in _SPLIT.findall(name.lower())[-1:]}) > 1:
+        index.warnings.append(f"{key}: the shards' names look like several splits, and all are used as one.")
     if not index.classes:
         by_folder = index_by_top_folder(_below_common_folder(index), min_classes)
         # A folder for each shard or for each sample is no class.
@@ -136,7 +144,10 @@ class _Shard:
                 entry = files.get(posixpath.normpath(posixpath.join(start, entry.linkname)), entry)
             if not entry.isreg() or entry.issparse() or entry.size > _LARGEST_MEMBER:
                 self._broken_links |= paths.named_as_image(name)
-            elif paths.named_as_image(name):
+            elif paths.named_as_image(name) or (
+                paths.lacks_extension(name)
+                and paths.has_signature(os.pread(file.fileno(), min(entry.size, 12), entry.offset_data))
+            ):
                 header = os.pread(file.fileno(), TAR_HEADER, entry.offset_data - TAR_HEADER)
                 self.images.append((name, (entry.offset_data, entry.size, header_stamp(header))))
             elif name.lower().endswith((".cls", ".json")) and entry.size <= _LARGEST_LABEL_FILE:

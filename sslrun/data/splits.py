@@ -52,8 +52,8 @@ class _Location(NamedTuple):
     min_classes: int = 2
 
 
-def open_splits(config: DataConfig, listing: bytes | None = None) -> Splits:
-    """All ranks call this together."""
+def open_splits(config: DataConfig, listing: bytes | None = None, match: bool = True) -> Splits:
+    """All ranks call this together. Without `match`, the validation images keep their own classes."""
     if config.name == "demo":
         splits = Splits(DemoSource("train"), DemoSource("val"))
     else:
@@ -62,7 +62,7 @@ def open_splits(config: DataConfig, listing: bytes | None = None) -> Splits:
     if config.val_path is not None:
         kind = "folder" if config.name == "folder" else _kind_of(config.val_path)
         splits.val = _open_val(_Location(kind, config.val_path, "data.val_path", config.val_labels), config, splits)
-    if splits.val is not None:
+    if splits.val is not None and match:
         splits.warnings += match_classes(splits.val, splits.train.classes)
     if config.fraction < 1:
         splits.train = Subset(splits.train, stratified(splits.train.labels, config.fraction, config.fraction_seed))

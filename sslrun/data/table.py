@@ -19,13 +19,18 @@ _HEAD_LINES = 200
 _LONGEST_LINE = 2**20
 _LONGEST_TEXT = 8192
 """Twice the longest path that Linux allows."""
-_PATH_HEADERS = ("path", "filepath", "imagepath", "image", "img", "file", "filename", "imagename", "name")
+_PATH_HEADERS = (
+    *(kind + part for part in ("path", "", "file", "filename", "name") for kind in ("image", "img")),
+    *("path", "filepath", "file", "filename", "name"),
+)
 _LABEL_HEADERS = ("label", "labels", "class", "target", "category", "classname", "labelname", "classid", "labelid")
 _NEVER_LABELS = ("", "id", "index", "unnamed0", "split", "caption", "text", "width", "height", "size", "url", "date")
+_ALL_HEADERS = {*_PATH_HEADERS, *_LABEL_HEADERS, *_NEVER_LABELS}
 _PADDING = " \t\r\n\xa0\ufeff\u200b\x1a"
 
 _EXTENSION = f"(?:{'|'.join(map(re.escape, paths.EXTENSIONS))})"
 _PATH_AND_LABEL = re.compile(rf"""(["'])(.+?)\1(?:\s+(.*))?|(.+{_EXTENSION})\s+(.+)|(.+\S)\s+(-?\d+)""", re.IGNORECASE)
+_COMMENT = re.compile(r"(^|\s)#\s.*")
 _SWALLOWED_ROW = re.compile(rf"[\r\n].*{_EXTENSION}\b", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
@@ -48,9 +53,11 @@ class Table:
         head = list(itertools.islice((line for line in self._lines() if line.strip(_PADDING + ',;"')), _HEAD_LINES))
         self._delimiter, self._column = self._choose_layout(head)
         rows = [cells for _, cells in self._split(head, self._delimiter)]
-        self._body = [cells for cells in rows if self._names_image(self._path_of(cells))]
+        self._body = [
+            cells for cells in rows if self._names_image(self._path_of(cells)) and not self._is_comment(cells)
+        ]
         self._header = self._find_header(rows[: rows.index(self._body[0])] if self._body else [])
-        self._width = max(_used_width(self._header), self._usual_width())
+        self._width = self._settle_width()
         self._prefer_named_path_column()
         self._label_column = self._named_column(label_column) if label_column else self._likely_label_column()
 
@@ -64,6 +71,8 @@ class Table:
         started, strays, first_stray = False, 0, ""
         for line, cells in self._checked(self._split(self._lines(), self._delimiter)):
             name = self._path_of(cells)
+            if self._is_comment(cells):
+                continue
             if self._names_image(name) or (unnamed and started and name and cells != self._header):
                 started = True
                 yield name, self._label_of(line, cells)
@@ -74,7 +83,8 @@ class Table:
 
     def _lines(self) -> Iterator[str]:
         with open(self._path, "rb") as raw:
-            encoding = self._encoding or json.detect_encoding(raw.read(4))
+            detected = json.detect_encoding(raw.read(4))
+        encoding = detected if detected.startswith("utf-16") else self._encoding or detected
         errors = "surrogateescape" if self._encoding else "strict"
         try:
             with open(self._path, encoding=encoding, errors=errors, newline="") as file:
@@ -89,9 +99,11 @@ class Table:
                 f"{self._key}: {self._path!r} is not in UTF-8, after {b''.join(before).decode(errors='replace')!r}.\n"
                 'Save it as "CSV UTF-8", or name its encoding, as in data.encoding=cp1252.'
             ) from None
+        except UnicodeError as error:
+            raise UserError(f"{self._key}: {self._path!r} is not in data.encoding={encoding}: {error}.") from None
 
     def _choose_layout(self, head: list[str]) -> _Layout:
-        scores: dict[_Layout, tuple[int, int]] = {}
+        scores: dict[_Layout, tuple[int, int, bool]] = {}
         for delimiter in ("\t", ",", ";", "|", None, " "):  # The first wins a tie.
             try:
                 rows = [cells for _, cells in self._split(head, delimiter)]
@@ -100,16 +112,21 @@ class Table:
             columns = list(itertools.zip_longest(*rows, fillvalue=""))
             if delimiter and not any(len(cells) > 1 and any(map(self._names_image, cells)) for cells in rows):
                 continue
+            # Text has two columns at most, so a wider header speaks for spaces between columns.
+            spaced = delimiter == " " and any(_is_wide_header(cells) for cells in rows[:5])
             for number, cells in enumerate(columns if delimiter else columns[:1]):
                 named = sum(map(paths.named_as_image, cells))
                 found = sum(bool(cell and self._resolve(cell)) for cell in (cells if named else cells[:20]))
-                scores[_Layout(delimiter, number)] = (found, named)
+                scores[_Layout(delimiter, number)] = (found, named, spaced)
         return max(scores, key=scores.__getitem__, default=_Layout(None, 0))
 
     def _names_image(self, cell: str) -> bool:
         if paths.named_as_image(cell):
             return not cell.startswith("#") or self._resolve(cell) is not None
         return bool(cell and (path := self._resolve(cell)) and paths.starts_as_image(path))
+
+    def _is_comment(self, cells: list[str]) -> bool:
+        return bool(cells) and cells[0].startswith("# ") and self._resolve(cells[0]) is None
 
     def _path_of(self, cells: list[str]) -> str:
         return cells[self._column] if self._column < len(cells) else ""
@@ -126,13 +143,25 @@ class Table:
             raise self._refusal(
                 line, f"has several labels, {label[:40]!r}", "Keep one, or add data.label_column=none for no labels."
             )
-        return label
+        return label if self._delimiter or label.isdigit() else _COMMENT.sub("", label)
 
     def _find_header(self, above: list[list[str]]) -> list[str]:
         """Among the rows above the first image: the last with a known name, or else one that is as wide as the rest."""
-        known = [cells for cells in above if {*map(_plain, cells)} & {*_PATH_HEADERS, *_LABEL_HEADERS}]
+        # NumPy writes its header as a comment.
+        remarks = [cells for cells in above if self._is_comment(cells) and _plain(cells[0]) in _ALL_HEADERS]
+        above = [cells for cells in above if not self._is_comment(cells)]
+        known = [cells for cells in above if {*map(_plain, cells)} & {*_PATH_HEADERS, *_LABEL_HEADERS}] or remarks
         full = [cells for cells in above[-1:] if self._path_of(cells) and _used_width(cells) >= self._usual_width()]
         return (known or full or [[]])[-1] if self._delimiter else (known or [[]])[-1]
+
+    def _settle_width(self) -> int:
+        """Rows that are wider than a header with known names must not shift or cut the labels."""
+        usual, named = self._usual_width(), self._headed(_PATH_HEADERS)
+        if not (self._delimiter and named and self._headed(_LABEL_HEADERS)):
+            return max(_used_width(self._header), usual)
+        if usual == len(self._header) + 1 and self._column == named[0] + 1:  # R gives its row names no heading.
+            self._header = ["", *self._header]
+        return _used_width(self._header)
 
     def _usual_width(self) -> int:
         widths = Counter(map(len, self._body))
@@ -142,9 +171,14 @@ class Table:
     def _prefer_named_path_column(self) -> None:
         """Of two columns of images, the other may hold masks or thumbnails."""
         for column in self._headed(_PATH_HEADERS) if self._delimiter else ():
-            if all(self._resolve(cells[column]) for cells in self._body[:5] if column < len(cells)):
+            if any(self._resolve(cells[column]) for cells in self._body if column < len(cells)):
                 self._column = column
                 return
+        first = self._body[0] if self._body else []
+        if sum(paths.named_as_image(cell) and self._resolve(cell) is not None for cell in first) > 1:
+            self.warnings.append(
+                f"{self._key}: several columns name images. Taking column {self._column + 1}; head yours `path`."
+            )
 
     def _headed(self, names: Iterable[str]) -> list[int]:
         header = list(map(_plain, self._header))
@@ -216,6 +250,10 @@ class Table:
         if match[4]:
             return [match[4], match[5].strip('"')]
         return [line] if self._resolve(line) else [match[6], match[7]]
+
+
+def _is_wide_header(cells: list[str]) -> bool:
+    return len(cells) > 2 and set(map(_plain, cells)) <= _ALL_HEADERS and any(cells)
 
 
 def _used_width(cells: list[str]) -> int:

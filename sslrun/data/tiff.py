@@ -38,7 +38,9 @@ class Tiff:
         self._colors = 3 if grey_bands else _COLORS.get(page.photometric, 0)
         if grey_bands:
             self._alpha = EXTRASAMPLE.UNSPECIFIED
-        unusual = bits > 8 or grey_bands or page.sampleformat != tifffile.SAMPLEFORMAT.UINT
+        extra_plane = bool(page.extrasamples) and page.planarconfig == tifffile.PLANARCONFIG.SEPARATE
+        spare_plane = extra_plane and self._alpha == EXTRASAMPLE.UNSPECIFIED
+        unusual = bits > 8 or grey_bands or spare_plane or page.sampleformat != tifffile.SAMPLEFORMAT.UINT
         self.suits_pillow = not (self._colors and unusual)
         if not self.suits_pillow and not _has_codec(page):
             # Pillow has LZW, and reads these layouts rightly.

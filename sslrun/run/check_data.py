@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -58,6 +59,7 @@ def examine_data(plan: Plan, images: int | None, picture: str | None, report: bo
     if first := next(filter(None, (refusal, *errors)), None):
         raise first
     if picture:
+        picture = _outside_the_data(picture, config)
         try:
             _views_picture(config, plan.splits.train).save(picture, "PNG")
             print(f"  views: {picture!r} shows {_PICTURED} images at most, each above its views")
@@ -67,6 +69,13 @@ def examine_data(plan: Plan, images: int | None, picture: str | None, report: bo
             )
     print(flush=True)
     return findings
+
+
+def _outside_the_data(picture: str, config: Config) -> str:
+    """Among the images, only a hidden file does not become one of them."""
+    path, folders = Path(picture), filter(None, (config.data.path, config.data.val_path))
+    inside = config.data.name == "folder" and any(path.resolve().is_relative_to(Path(f).resolve()) for f in folders)
+    return str(path.with_name("." + path.name.lstrip("."))) if inside else picture
 
 
 def _describe(role: str, source: Source, found: Survey, listed: int | None) -> None:

@@ -24,7 +24,7 @@ from sslrun.monitor.skipped import list_skipped, too_many_unreadable
 def pack(data: DataConfig, config: PackConfig, out: Path) -> None:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     _require_empty(out)
-    splits = open_splits(data)
+    splits = open_splits(data, match=False)
     for warning in splits.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     # Hidden until it is whole, so that an interrupted pack cannot be mistaken for a smaller one.

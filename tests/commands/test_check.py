@@ -154,3 +154,10 @@ def test_the_formula_covers_what_an_engine_really_holds(engine):
 def test_every_method(images, method):
     arguments = [*SMALL, *small(method), "train.micro_batch_size=6", "check.seconds=0"]
     assert "Nothing was found" in Command("check", *images, *arguments).wait()
+
+
+def test_the_picture_does_not_join_the_images():
+    write_classes(Path(), 18, seed=0)
+    for _ in range(2):
+        assert "training: 18 images" in check("data=folder", "data.path=.")
+    assert Path(".sslrun-views.png").exists()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 
 from sslrun.data import decode
@@ -115,3 +116,33 @@ def test_real_photographs_equal_pillows(real_images):
 def test_real_orientations_show_one_scene(real_images):
     scenes = [ImageFile(str(path)).pixels(4).astype(int) for path in real_images("formats.tar").glob("*/exif/*.jpg")]
     assert len(scenes) == 8 and all(np.abs(scene - scenes[0]).mean() < 10 for scene in scenes)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_cut_jpeg_is_unreadable_even_with_an_end_marker(mode):
+    Image.fromarray(texture(160, 160)).convert(mode).save("a.jpg")
+    whole = Path("a.jpg").read_bytes()
+    Path("a.jpg").write_bytes(whole[: len(whole) // 2] + b"\xff\xd9")
+    with pytest.raises(UnreadableImage, match="truncated or damaged"):
+        ImageFile("a.jpg").pixels()
+
+
+def test_a_cmyk_strip_can_be_reduced_below_its_height():
+    Image.fromarray(texture(6, 300)).convert("CMYK").save("a.jpg")
+    assert ImageFile("a.jpg").pixels(8).size
+
+
+def test_a_pngs_orientation_may_follow_its_pixels():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    expected = read(Image.fromarray(PIXELS), "a.png", exif=exif)
+    png = Path("a.png").read_bytes()
+    start, end = png.index(b"eXIf") - 4, png.index(b"IDAT") - 4
+    Path("a.png").write_bytes(png[:start] + png[end:-12] + png[start:end] + png[-12:])
+    assert np.array_equal(ImageFile("a.png").pixels(), expected) and expected.shape[:2] == (40, 24)
+
+
+def test_a_fourth_plane_that_is_not_alpha_is_dropped():
+    planes = np.dstack([PIXELS, PIXELS[..., 0]]).transpose(2, 0, 1)
+    tifffile.imwrite("a.tif", planes, photometric="rgb", planarconfig="separate", extrasamples=["unspecified"])
+    assert np.array_equal(ImageFile("a.tif").pixels(), PIXELS)

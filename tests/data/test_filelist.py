@@ -66,6 +66,14 @@ FORMS = {
     "empty columns": ",path,label,,\n" + lines(",{},{},,"),
     "joined lists": CLEAN.replace("dog/猫", "\ufeffpath,label\ndog/猫"),
     "comments": "# made by hand\n" + CLEAN + "# dog/old.jpg,1\n",
+    "comment below the header": "id,path,label\n# note: label, path, id\n" + lines("7,{},{}"),
+    "comment with a comma": "# exported today, by a script\n" + lines("{},{}"),
+    "row commented out": "label,path\n" + lines("{1},{0}") + "# 1,dog/c.jpg\n",
+    "comment after the label": lines("{} {} # checked"),
+    "NumPy's header": "# id,label,path\n" + lines("7,{1},{0}"),
+    "R's row names": '"path"\t"label"\n' + lines('"7"\t"{}"\t"{}"'),
+    "columns between spaces": "path label split\n" + lines('"{}" {} train'),
+    "masks by another name": "mask_path,img_path,label\n" + lines("cat/a.jpg,{},{}"),
     "captions": "path,caption,label\n" + lines('{},"two\nlines, ""quoted""",{}'),
     "ImageNet": lines("{} {}"),
     "ImageNet with header": "path label\n" + lines("{}   {}"),
@@ -193,6 +201,8 @@ def test_roots_and_absolute_paths():
         ("path,label\n", {}, "names no images"),
         (lines("images/{},{}"), {}, "first 4 files exists, such as .*/images/cat/a.jpg'.\nSet data.root"),
         (CLEAN + "cat/a.jpg,1,2\n", {}, "line 6 .* has 3 columns where the list has 2"),
+        ("path,label\n" + lines("{},gull, kind {}"), {}, "line 2 .* has 3 columns where the list has 2"),
+        (CLEAN, {"encoding": "utf-16"}, "list.csv"),
         (CLEAN.replace(",0", ',"0'), {}, "line 3 .* opens a quote"),
         (lines("{} {} 7"), {}, "line 1 .* several labels"),
         (CLEAN.encode("cp1252", "ignore"), {}, "not in UTF-8, after 'dog/ '.*\n.*data.encoding=cp1252"),
@@ -201,14 +211,32 @@ def test_roots_and_absolute_paths():
         (b"PK\3\4 a workbook", {}, "Save the list as CSV"),
         ("x" * 2**21, {}, "a line of over a million characters"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_refusals(content, keys, message):
     with pytest.raises(UserError, match=message):
         opened(content, **keys)
 
 
+def test_a_missing_image_does_not_switch_to_the_masks():
+    splits = opened("image,mask,label\ngone.jpg,cat/a.jpg,1\n" + lines("{},cat/a.jpg,{}"))
+    assert rows_of(splits.train) == [("gone.jpg", 1), *EXPECTED]
+    assert "several columns name images. Taking column 1" in opened(lines("{},cat/a.jpg,{}")).warnings[0]
+
+
+def test_row_numbers_for_labels_get_a_warning():
+    assert "may be row numbers" in opened("".join(f"{row} cat/a.jpg\n" for row in range(30))).warnings[0]
+
+
+def test_padded_class_folders_match_a_lists_numbers():
+    for name in ("01", "02"):
+        write_image(Path("held out", name, "1.png"))
+    splits = opened(lines("{},0{}"), val_path="held out")
+    assert splits.val.labels.tolist() == [1, 2] and not splits.warnings
+
+
 def test_a_named_encoding():
+    assert rows_of(opened(CLEAN.encode("utf-16-le"), encoding="utf-16").train) == EXPECTED
     write_image(Path("café.png"))
     assert rows_of(opened("café.png;1".encode("cp1252"), encoding="cp1252").train) == [("café.png", 1)]
 

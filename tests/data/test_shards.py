@@ -162,3 +162,19 @@ def test_a_pack_overwrites_nothing_and_an_incomplete_one_is_refused(images):
         damage()
         with pytest.raises(UserError, match=message):
             open_splits(DataConfig("packed", "the pack"))
+
+
+def test_images_without_an_extension_count_and_mixed_splits_get_a_warning():
+    write_image(Path("a.png"))
+    for split in ("train", "val"):
+        write_tar(f"s/{split}-0.tar", {"scan": Path("a.png").read_bytes(), "README": b"text"})
+    splits = shards("s")
+    assert len(splits.train) == 2 and "several splits" in splits.warnings[0]
+
+
+def test_a_pack_keeps_validation_classes_that_training_lacks_and_is_not_read_as_one_split(images):
+    write_image(Path("flat/a.png"))
+    Command("pack", "data=folder", "data.path=flat", images[2], "out=pack").wait()
+    assert open_splits(DataConfig("packed", "pack/val")).train.classes == ["ant", "bee", "cat"]
+    with pytest.raises(UserError, match="Use data=packed"):
+        shards("pack")

@@ -43,6 +43,7 @@ def test_a_folder_as_people_keep_it():
         write_image(Path("train") / name)
     Path("train/notes.txt").write_text("not an image")
     Path("train/a b/loop").symlink_to(Path("train").absolute())
+    Path("train/above").symlink_to("..")
     write_image(Path("elsewhere/linked.png"))
     Path("train/猫/link").symlink_to(Path("elsewhere").absolute())
     source = splits_of().train
