@@ -1,6 +1,7 @@
 """The checkpoints of one run: finding the newest good one, adding one in the background, and keeping the best."""
 
 import dataclasses
+import itertools
 import json
 import logging
 import shutil
@@ -51,8 +52,11 @@ class CheckpointStore:
         """It may be ahead of the newest checkpoint. The steps that are repeated then come to the same choice."""
 
         def stored() -> bytes:
-            if not resumed:  # It would be of an attempt that never saved, with who knows what settings.
-                shutil.rmtree(self._folder / BEST, ignore_errors=True)
+            if not resumed and checkpoint_folders(self._folder / BEST):
+                # It is of an attempt that never saved, with who knows what settings.
+                names = (self._folder / f"earlier-best-{number}" for number in itertools.count(1))
+                aside = (self._folder / BEST).rename(next(name for name in names if not name.exists()))
+                log.warning(f"Moved the best checkpoint of an earlier attempt to {aside}.")
             manifest = newest_manifest(self._folder / BEST)
             return json.dumps(manifest and "best" in manifest and dataclasses.asdict(Score.of(manifest))).encode()
 

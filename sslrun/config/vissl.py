@@ -1,5 +1,7 @@
 """Answers an override in VISSL's spelling with ours. It is never applied: the two often count in other units."""
 
+import re
+
 from sslrun.errors import UserError
 
 ANSWERS = {
@@ -64,6 +66,7 @@ ANSWERS = {
 }
 
 _SECTIONS = {key.partition(".")[0] for key in ANSWERS}
+_NEVER = ("every_steps=-1", "every_steps=null")
 
 
 def refuse_vissl_overrides(overrides: list[str]) -> None:
@@ -83,5 +86,8 @@ def _answer(key: str, value: str) -> str:
     parts = key.lower().split(".")
     for name in (".".join(parts[:length]) for length in range(len(parts), 0, -1)):
         if name in by_lower:
-            return "use " + ANSWERS[by_lower[name]].format(value.lower() if value in ("True", "False") else value)
+            answer = ANSWERS[by_lower[name]]
+            if value.lower() == "false" and name == key.lower() and re.fullmatch(r"\w+=\w+|the command .*", answer):
+                return f"leave it out; true would be {answer}"
+            return "use " + answer.format({"True": "true", "False": "false"}.get(value, value)).replace(*_NEVER)
     return "has no counterpart"

@@ -79,6 +79,8 @@ class Validator:
         for _, batch, outputs in self._encoder.outputs(self._val, self._queries, True, between_batches):
             for place, predict in enumerate(predictors.values()):
                 counts[place] += (predict(outputs["features"]) == batch.labels).sum()
+            # Features that are not finite have no accuracy, though argmax would give them a class.
+            counts[:-1] += 0 * outputs["features"].double().sum()
             counts[-1] += len(batch)
         comm.sum_(counts)
         return dict(zip(predictors, (100 * counts[:-1] / counts[-1]).tolist(), strict=True))

@@ -21,6 +21,7 @@ from sslrun.errors import RunError, UserError
 from sslrun.files import flush_to_disk
 from sslrun.interop.config import ExportConfig
 from sslrun.interop.loader_code import formats_of, library_code, onnx_code, twin_in
+from sslrun.interop.loading import FILES_OF_A_MODEL_FOLDER
 from sslrun.interop.network import Network
 from sslrun.interop.sidecar import FORMAT, sidecar_path
 from sslrun.models.libraries import import_timm
@@ -79,7 +80,9 @@ def _require_free(out: Path, network: Network) -> None:
         raise UserError(f"out={str(out)!r} is a folder.\nName a file.")
     if any((out.parent / FILE_NAME).exists() for _ in out.parent.glob("rank-*.safetensors")):
         raise UserError(f"out={str(out)!r} lies inside a checkpoint.\nChoose another folder.")
-    if out.exists() and (source := Path(network.model.weights or "")).is_file() and out.samefile(source):
+    given = network.model.weights
+    sources = [Path(given, name) for name in ("", *FILES_OF_A_MODEL_FOLDER)] if given else []
+    if out.exists() and any(source.is_file() and out.samefile(source) for source in sources):
         raise UserError(f"out={str(out)!r} would replace model.weights.\nChoose another name.")
 
 

@@ -130,7 +130,10 @@ def _program(imports: list[str], lines: list[str], preprocessing: Preprocessing,
 
 
 def preprocess(image):
-    image = ImageOps.exif_transpose(image).convert("RGB")
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":  # 16 bits, or floats from 0 to 1
+        image = Image.fromarray(np.rint(np.asarray(image) * (255 if image.mode == "F" else 1 / 257)).astype(np.uint8))
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     side = round(min(image.size) * {preprocessing.crop_fraction})
     left, top = (image.width - side) // 2, (image.height - side) // 2
     image = image.crop((left, top, left + side, top + side)).resize(({size}, {size}), Image.Resampling.BILINEAR)

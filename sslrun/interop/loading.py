@@ -11,7 +11,7 @@ from sslrun.errors import UserError
 from sslrun.interop.files import read_tensors
 from sslrun.interop.layouts import HEADS, MOCO_V3, Tensors, find_backbone
 from sslrun.interop.positions import fit_positions
-from sslrun.interop.published import download
+from sslrun.interop.published import download, tagged_preprocessing
 from sslrun.interop.runs import is_run, read_run
 from sslrun.interop.sidecar import read_sidecar
 from sslrun.interop.weights import Weights
@@ -22,7 +22,7 @@ from sslrun.models.config import PRETRAINED, ModelConfig, ResNetConfig, ViTConfi
 FOLLOWING_KEYS = {"stem": "auto", "patch_size": None}
 """With these values, a key follows the weights."""
 
-_FILES_OF_A_MODEL_FOLDER = ("model.safetensors", "pytorch_model.bin")
+FILES_OF_A_MODEL_FOLDER = ("model.safetensors", "pytorch_model.bin")
 _LISTED = 3
 
 
@@ -31,13 +31,13 @@ def read_weights(model: ModelConfig, image_size: int | None) -> Weights:
         return download(model, image_size)
     path = Path(str(model.weights))
     if path.is_dir():
-        files = [path / name for name in _FILES_OF_A_MODEL_FOLDER if (path / name).is_file()]
+        files = [path / name for name in FILES_OF_A_MODEL_FOLDER if (path / name).is_file()]
         if is_run(path) or not files:
             return read_run(path, key="model.weights")
         path = files[0]
     if path.name.lower() == PRETRAINED and not path.exists():
         raise UserError(f"model.weights={path.name} is no file.\nFor a download, write model.weights={PRETRAINED}.")
-    return Weights(read_tensors(path), str(path), preprocessing=read_sidecar(path))
+    return Weights(read_tensors(path), str(path), preprocessing=read_sidecar(path) or tagged_preprocessing(model))
 
 
 def backbone_with(weights: Weights, model: ModelConfig, image_size: int) -> tuple[Backbone, str]:

@@ -1,6 +1,7 @@
 """The network that `evaluate`, `embed`, `export` and the Python API work on."""
 
 import dataclasses
+import hashlib
 import logging
 import os
 from dataclasses import dataclass
@@ -33,6 +34,13 @@ class Network:
     warnings: list[str]
     step: int | None
     """Of a run's checkpoint."""
+
+    def checksum(self) -> str:
+        """Of the tensors, because another network may have taken the place of a file."""
+        digest = hashlib.sha256()
+        for tensor in self.backbone.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+        return digest.hexdigest()
 
 
 def load_network(choice: NetworkChoice) -> Network:

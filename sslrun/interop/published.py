@@ -1,6 +1,7 @@
 """`model.weights=pretrained`: the libraries download their own weights, into their own caches."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -22,13 +23,26 @@ def download(model: ModelConfig, image_size: int | None) -> Weights:
     )
 
 
+def tagged_preprocessing(model: ModelConfig) -> Preprocessing | None:
+    """That of the weights which a tag such as resnet18.a1_in1k names, for when they come from a file."""
+    if not (isinstance(model, LibraryConfig) and model.name == "timm" and "." in model.arch):
+        return None
+    from sslrun.models.libraries import timm_defaults
+
+    return _preprocessing(timm_defaults(model))
+
+
+def _preprocessing(defaults: Any) -> Preprocessing:
+    return Preprocessing(defaults.input_size[-1], list(defaults.mean), list(defaults.std))
+
+
 def _from_timm(model: LibraryConfig, image_size: int | None) -> Weights:
     from sslrun.models.libraries import create_in_timm, timm_defaults
 
     defaults = timm_defaults(model)
     if defaults is None or not defaults.has_weights:
         raise UserError(f"timm has no published weights for {model.arch}.\nSee timm.list_pretrained().")
-    preprocessing = Preprocessing(defaults.input_size[-1], list(defaults.mean), list(defaults.std))
+    preprocessing = _preprocessing(defaults)
     try:
         # With its classifier, or timm would let missing tensors pass.
         with torch.random.fork_rng(devices=[]):

@@ -39,6 +39,8 @@ def read_run(path: Path, which: str = "newest", key: str = "run.dir") -> Weights
         raise UserError(
             f"The run in {str(path)!r} has no best checkpoint, which validation chooses.\nUse run.checkpoint=newest."
         )
+    if _checkpoints(path, "best"):
+        raise UserError(f"The run in {str(path)!r} has only a best checkpoint.\nUse run.checkpoint=best.")
     raise UserError(f"The run in {str(path)!r} has no checkpoint yet.\nWait for its first, or train it.")
 
 

@@ -22,6 +22,7 @@ from sslrun.evaluation.frozen import FrozenEncoder
 from sslrun.evaluation.protocols import FinetuneConfig
 from sslrun.evaluation.results import require_writable
 from sslrun.evaluation.suite import Suite
+from sslrun.files import write_atomically
 from sslrun.interop.network import Network
 from sslrun.monitor.console import logging_to_console
 from sslrun.monitor.skipped import too_many_unreadable
@@ -46,6 +47,7 @@ def finetune(job: Job, network: Network, suite: Suite, folder: Path) -> dict[str
         plan = make_plan(config, comm.world_size())
         plan.load_small_data()
         plan.splits.train = _usable(plan.splits.train, encoder, config)
+        _require_same_start(network, RunFolder(folder))
     suite.counts["train"] = len(plan.splits.train)
     train_rank(plan, encoder.precision.device, encoder.cores, with_verdict=False)
     # Only rank 0 looks, because a network file system may show the others an older state.
@@ -59,6 +61,21 @@ def finetune(job: Job, network: Network, suite: Suite, folder: Path) -> dict[str
     classifier = nn.Sequential(method.backbone, method.get_submodule("head"))
     suite.encoder = dataclasses.replace(encoder, network=classifier, width=len(plan.splits.train.classes))
     return {"steps": manifest["step"], "dir": str(folder)}
+
+
+def _require_same_start(network: Network, folder: RunFolder) -> None:
+    """A run continues whatever has become of `model.weights`, and would report another network's score."""
+
+    def differs() -> bytes:
+        record, checksum = folder.path / "started_from.sha256", network.checksum()
+        if checkpoint_folders(folder.checkpoints):
+            return b"differs" if record.exists() and record.read_text() != checksum else b""
+        folder.path.mkdir(parents=True, exist_ok=True)
+        write_atomically(record, checksum)
+        return b""
+
+    if comm.from_first_rank(differs):
+        raise UserError(f"eval.dir={str(folder.path)!r} was started from other weights.\nChoose a new folder.")
 
 
 def _train_config(job: Job, network: Network, suite: Suite, folder: Path) -> Config:

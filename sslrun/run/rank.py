@@ -107,7 +107,7 @@ def _train(
             monitor.finished(trainer.progress.step)
         monitor.close()
         folder.set_status("stopped" if reason else "finished", trainer.progress.step, reason)
-        for line in verdict(trainer, folder, reason) if with_verdict else ():
+        for line in verdict(trainer, folder, reason, bool(config.model.weights)) if with_verdict else ():
             log.info(line)
     comm.largest(0)  # A launcher may end all ranks once one has left.
 

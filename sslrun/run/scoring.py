@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_FOLDER = "evaluations"
 _SKIPPED_SHOWN = 5
+_CHOOSING_IMAGES = ("path", "val_path", "val_split", "labels", "val_labels", "root", "encoding")
+"""A training may continue with other values of these, but they change a score."""
 _WITHOUT_EFFECT = ("batch_size", "dir", "every_steps")
 
 
@@ -83,7 +85,8 @@ def _prepare(job: Job, device: torch.device, cores: int) -> tuple[Network, Suite
     shape = network.preprocessing
     data = job.data_for({"size": shape.size, "mean": shape.mean, "std": shape.std}, of_the_run)
     splits, precision = open_splits(data), Precision.resolve(job.precision, device)
-    digest = _digest(job, network, [decisive(data), data.path, data.val_path, len(splits.train)])
+    places = [getattr(data, key) for key in _CHOOSING_IMAGES]
+    digest = _digest(job, network, [decisive(data), *places, len(splits.train)])
     if device.type == "cuda" and job.name != "finetune":
         # By default fp32 convolutions round to TF32, which would move the features in the third digit.
         torch.backends.cudnn.allow_tf32 = False
@@ -111,9 +114,8 @@ def _load_on_all_ranks(choice: NetworkChoice) -> Network:
 def _digest(job: Job, network: Network, images: list[Any]) -> str:
     protocol = {key: value for key, value in dataclasses.asdict(job.eval).items() if key not in _WITHOUT_EFFECT}
     settings = [job.name, protocol, images, job.views, job.precision, job.seed, dataclasses.asdict(network.model)]
-    digest = hashlib.sha256(json.dumps([*settings, job.decisive_training()], sort_keys=True).encode())
-    for tensor in network.backbone.state_dict().values():  # Another network may have taken the place of a file.
-        digest.update(tensor.numpy().tobytes())
+    settings += [job.decisive_training(), network.checksum()]
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     return comm.from_first_rank(digest.digest).hex()[:8]
 
 

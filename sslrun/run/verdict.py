@@ -19,7 +19,8 @@ _LIMITING_SHARE = {"cpu": 0.5, "cuda": 0.25}
 """Of the time, for getting batches. On a CPU that includes augmentation, which no setting moves elsewhere."""
 
 
-def verdict(trainer: Trainer, folder: RunFolder, reason: str | None) -> Iterator[str]:
+def verdict(trainer: Trainer, folder: RunFolder, reason: str | None, pretrained: bool) -> Iterator[str]:
+    """`pretrained` is whether step 0 had `model.weights`."""
     step, run = trainer.progress.step, shlex.quote(str(folder.path))
     if reason is None:
         yield f"Finished at step {step}."
@@ -29,8 +30,8 @@ def verdict(trainer: Trainer, folder: RunFolder, reason: str | None) -> Iterator
             "monitor.alarm": "Start a new run with other settings. Or run it again with monitor.alarm=warn, and",
         }.get(reason, "Run the same command,")
         yield f"Stopped at step {step} by {reason}. {again} with run.dir={run}, to continue."
-    yield from _comparison(trainer)
-    yield from _judgement(trainer)
+    yield from _comparison(trainer, "at the start" if pretrained else "untrained")
+    yield from _judgement(trainer, "those of model.weights" if pretrained else "the untrained network's")
     yield from _loading(trainer)
     if trainer.skipped.listed:
         yield f"Unreadable images: {len(trainer.skipped.listed)}, listed in {folder.skipped}"
@@ -44,30 +45,30 @@ def verdict(trainer: Trainer, folder: RunFolder, reason: str | None) -> Iterator
         yield from _next_commands(trainer, folder)
 
 
-def _comparison(trainer: Trainer) -> Iterator[str]:
+def _comparison(trainer: Trainer, at_first: str) -> Iterator[str]:
     for key, (name, form) in _FIGURES.items():
         series = trainer.monitor.series(key)
         if last := max(series, default=0):
-            untrained = f"{form.format(series[0])} untrained, " if 0 in series else ""
-            yield f"{name}: {untrained}{form.format(series[last])} at step {last}."
+            first = f"{form.format(series[0])} {at_first}, " if 0 in series else ""
+            yield f"{name}: {first}{form.format(series[last])} at step {last}."
     if not trainer.monitor.series("val/probe_top1") and (series := trainer.monitor.series("train/probe_top1")):
         yield f"Online probe top-1: {series[max(series)]:.2f}% on augmented training images at step {max(series)}."
 
 
-def _judgement(trainer: Trainer) -> Iterator[str]:
+def _judgement(trainer: Trainer, baseline: str) -> Iterator[str]:
     alarm, knn = trainer.watch.alarm, trainer.monitor.series("val/knn_top1")
     if alarm and alarm.ringing:
         yield f"The features have collapsed: see the alarm at step {alarm.fired_at}."
     elif alarm and alarm.fired_at:
         yield f"The collapse alarm rang at step {alarm.fired_at}, and the features have recovered since."
     elif alarm and len(trainer.monitor.series("health/alarm")) > PATIENCE:
-        yield "No collapse was seen."
+        yield "The collapse alarm did not ring."
     if 0 in knn and len(knn) > 1:
         gain = knn[max(knn)] - knn[0]
         if gain > 0:
             yield f"Training has gained {gain:.2f} points of kNN accuracy."
         else:
-            yield "By kNN, the features are no better than the untrained network's. A short run often ends so."
+            yield f"By kNN, the features are no better than {baseline}. A short run often ends so."
 
 
 def _loading(trainer: Trainer) -> Iterator[str]:

@@ -180,6 +180,8 @@ class Trainer:
 
     def _diverged(self, what: str) -> RunError:
         kept = f"The checkpoint of step {self.saved_step} is untouched." if self.saved_step else "Nothing was saved."
+        if (best := self.checkpoints.best) and not self.saved_step:
+            kept = f"Only the best checkpoint, of step {best.step}, was saved."
         return RunError(
             f"{what} is not finite at step {self.progress.step}. {kept}\n"
             "Try a lower optim.lr, optim.clip_norm=1, or train.precision=fp32."

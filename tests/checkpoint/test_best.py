@@ -7,7 +7,8 @@ import pytest
 
 from sslrun.checkpoint.best import Score
 from sslrun.evaluation.validation import Validator
-from tests.support.commands import TINY, Command, checkpoints, refused, train
+from sslrun.methods.base import Method
+from tests.support.commands import TINY, Command, checkpoints, metrics, refused, train
 
 KNN = {0: 90.0, 1: 40.0, 2: 70.0, 3: 50.0, 4: 60.0}
 
@@ -53,7 +54,7 @@ def test_the_best_outlives_newer_checkpoints_and_the_verdict_leads_to_it(common)
         assert "step 2" in Command(*command).wait()
 
 
-def test_a_best_ahead_of_the_checkpoint_stays_and_one_of_an_unsaved_attempt_goes(common):
+def test_a_best_ahead_of_the_checkpoint_stays_and_one_of_an_unsaved_attempt_is_set_aside(common):
     common += ["run.dir=run"]
     train(*common, "train.stop_at=1", before=scripted_knn)
     shutil.copytree(checkpoints("run")[0], "first")
@@ -65,7 +66,9 @@ def test_a_best_ahead_of_the_checkpoint_stays_and_one_of_an_unsaved_attempt_goes
     assert best_of("run") == expected
     shutil.rmtree(checkpoints("run")[0])
     Path("run/status.json").write_text('{"state": "failed", "step": 3}')
-    train(*common, "seed=1", "train.stop_at=1", before=scripted_knn)
+    assert "Use run.checkpoint=best" in Command("export", "run.dir=run", "out=a.pt").wait(2)
+    assert "earlier-best-1" in train(*common, "seed=1", "train.stop_at=1", before=scripted_knn)
+    assert Path("run/checkpoints/earlier-best-1/step-00000002/manifest.json").exists()
     assert (best_of("run")["step"], best_of("run")["config"]["seed"]) == (1, 1)
 
 
@@ -79,3 +82,18 @@ def test_which_score_wins():
 
 def test_a_figure_that_is_not_measured_is_refused(images):
     assert "checkpoint.best=val/loss needs data.val_path" in refused(*images[:2], *TINY, "checkpoint.best=val/loss")
+
+
+def test_features_that_are_not_finite_get_no_accuracy_and_are_never_best(images):
+    def overflow():
+        Method.features = lambda self, images: self.backbone(images) / 0
+
+    train(*images, *TINY, "train.steps=2", "run.dir=run", before=overflow)
+    assert metrics("run", "train/loss") and not metrics("run", "val/knn_top1")
+    assert not list(Path("run/checkpoints").glob("best/step-*"))
+
+
+def test_the_verdict_does_not_call_loaded_weights_untrained(images):
+    train(*images, *TINY, "train.steps=1", "run.dir=first")
+    output = train(*images, *TINY, "train.steps=1", "model.weights=first", "run.dir=second")
+    assert "% at the start" in output and "untrained" not in output

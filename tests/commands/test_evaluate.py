@@ -269,3 +269,30 @@ def test_finetuning_is_the_same_after_a_stop_on_other_engines_and_beside_unreada
     scores = json.loads(folder.with_suffix(".json").read_text())
     assert "Continuing from step 3" in output and difference("whole", folder) < 1e-9
     assert (scores["top1"], scores["images"], len(scores["skipped"])) == (whole["top1"], whole["images"], 4)
+
+
+def test_a_finetuning_folder_refuses_other_weights_of_the_same_name(run):
+    arguments = [
+        *UNTRAINED,
+        "model.weights=weights.pt",
+        f"data.path={run.parent / 'train'}",
+        *FINETUNE,
+        "eval.dir=tuned",
+    ]
+    arguments.append(f"data.val_path={run.parent / 'val'}")
+    Command("export", f"run.dir={run}", "out=weights.pt").wait()
+    evaluate(*arguments)
+    Command("export", *UNTRAINED, "out=weights.pt").wait()
+    assert "started from other weights" in Command("evaluate", *arguments).wait(2)
+
+
+def test_each_split_of_a_catalog_gets_its_own_result(run):
+    splits = {
+        name: [str(run.parent / folder)] for name, folder in (("train", "train"), ("val", "val"), ("test", "train"))
+    }
+    Path("catalog.json").write_text(json.dumps({"mine": splits}))
+    for split in ("val", "test"):
+        Command(
+            "evaluate", f"run.dir={run}", "data=catalog", "data.path=catalog.json", f"data.val_split={split}"
+        ).wait()
+    assert len(os.listdir("evaluations")) == 2

@@ -44,7 +44,7 @@ def test_overrides_win_over_a_recipe_and_the_rate_is_used_as_given():
         "views.blur_p=0.3",
     ]
     config = compose_config("recipe=simclr_cifar10_cpu", *overrides)
-    assert (config.data.size, config.train.epochs, config.model.name) == (32, 10, "resnet18")
+    assert (config.data.size, config.loss.temperature, config.model.name) == (32, 0.2, "resnet18")
     assert (config.optim.name, config.optim.lr, config.views.blur_p) == ("sgd", 0.5, [0.3])
 
 

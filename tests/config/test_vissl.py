@@ -19,6 +19,8 @@ from tests.support.commands import ROOT, refused
         ("config.MODEL.TRUNK.RESNETS.DEPTH=50", "use model=NAME"),
         ("config=pretrain/simclr/simclr_8node_resnet", "use recipe=NAME"),
         ("+config/pretrain/simclr/models=resnext", "use recipe=NAME"),
+        ("config.OPTIMIZER.use_larc=False", "leave it out; true would be optim=lars"),
+        ("config.CHECKPOINT.CHECKPOINT_ITER_FREQUENCY=-1", "use checkpoint.every_steps=null"),
         ("config.VERBOSE=True", "has no counterpart"),
     ],
 )

@@ -35,7 +35,7 @@ def test_a_collapse_stops_the_run_within_200_steps(setting, symptom):
 def test_a_healthy_run_is_left_alone(method):
     output = train(*COMMON, f"loss={method}")
     assert [ringing for _, ringing in metrics("run", "health/alarm")] == [0] * 11
-    assert "No collapse was seen" in output and "warning" not in output
+    assert "alarm did not ring" in output and "warning" not in output
 
 
 def test_a_resumed_run_remembers_how_it_began_and_what_it_has_seen():

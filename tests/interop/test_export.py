@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import sslrun
 from sslrun.errors import UserError
@@ -166,3 +166,26 @@ def test_the_python_api(run):
         sslrun.load("nowhere")
     code = "import sys, sslrun; sslrun.load; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], env=with_sslrun(), check=True)
+
+
+@pytest.mark.parametrize("kind", ["16 bits", "float", "transparent"])
+def test_the_exported_preprocessing_reads_deep_and_transparent_images_as_training_does(run, kind):
+    pixels = texture(16, 16)
+    array = {
+        "16 bits": pixels[..., 0].astype("u2") * 257,
+        "float": pixels[..., 0].astype("f4") / 255,
+        "transparent": np.dstack([pixels, pixels[::-1, :, 0]]),
+    }[kind]
+    Image.fromarray(array).save("a.tif")
+    export(f"run.dir={run}", "out=a.pt")
+    theirs = runpy.run_path("a.pt.py")["preprocess"](Image.open("a.tif"))
+    torch.testing.assert_close(theirs, sslrun.load(run)[1]("a.tif"))
+
+
+def test_a_model_folder_keeps_its_file_and_a_tag_gives_its_preprocessing():
+    timm = pytest.importorskip("timm")
+    Path("hub").mkdir()
+    save_file(timm.create_model("test_vit").state_dict(), "hub/model.safetensors")
+    model = ["model=timm", "model.arch=test_vit.r160_in1k", "model.weights=hub"]
+    assert "would replace model.weights" in export(*model, "out=hub/model.safetensors", status=2)
+    assert "160 pixels, mean [0.5, 0.5, 0.5]" in export(*model, "out=a.pt")

@@ -1,4 +1,4 @@
-"""Training speed of recipe=simclr_cifar10_cpu, beside lightly with the same network and views."""
+"""Training speed of recipe=simclr_cifar10_cpu at full resolution, beside lightly with the same network and views."""
 
 import argparse
 import functools
@@ -22,7 +22,7 @@ from sslrun.run.method import build_learner
 from sslrun.schedules import Progress
 from tools.benchmarks.report import alternate, in_new_process, print_machine, print_table, ratios, spread
 
-RECIPE = "recipe=simclr_cifar10_cpu"
+RECIPE = ("recipe=simclr_cifar10_cpu", "views.stages=null", "train.batch_size=256")
 SECONDS = 12
 OURS, BARE = "sslrun train", "the bare step on a ready batch"
 PEERS = {
@@ -37,7 +37,7 @@ PEERS = {
 def our_rate(folder: str) -> float:
     """Of the real command with its default monitoring, from the tenth step on."""
     with tempfile.TemporaryDirectory() as run:
-        command = [sys.executable, "-m", "sslrun", "train", RECIPE, f"data.path={folder}", f"run.dir={run}"]
+        command = [sys.executable, "-m", "sslrun", "train", *RECIPE, f"data.path={folder}", f"run.dir={run}"]
         subprocess.run([*command, "train.stop_at=60"], check=True, stdout=subprocess.DEVNULL)
         rows = [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
     return statistics.harmonic_mean(row["speed/images_per_s"] for row in rows if row["step"] > 10)
@@ -46,7 +46,7 @@ def our_rate(folder: str) -> float:
 def rate(contender: str, folder: str) -> float:
     if contender == OURS:
         return our_rate(folder)
-    config = compose_config(RECIPE, f"data.path={folder}")
+    config = compose_config(*RECIPE, f"data.path={folder}")
     source = open_splits(config.data).train
     if contender in PEERS:
         from tools.benchmarks.lightly_peer import training_rate
