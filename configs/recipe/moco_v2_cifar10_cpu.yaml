@@ -8,6 +8,6 @@ data:
   size: 32
 train:
   batch_size: 128
-  epochs: 3
+  epochs: 4
 views:
-  stages: [16, 16, 16, 16, 16, 24, 24, 32]
+  stages: [16, 16, 16, 16, 16, 16, 24]

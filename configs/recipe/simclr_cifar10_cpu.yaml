@@ -7,10 +7,10 @@ defaults:
 data:
   size: 32
 train:
-  batch_size: 128
-  epochs: 4
+  batch_size: 256
+  epochs: 13
 loss:
   temperature: 0.2
 views:
-  stages: [16, 16, 16, 16, 16, 24, 24, 32]
+  stages: [16, 16, 16, 24]
   solarize_p: [0.0]

@@ -62,7 +62,7 @@ def hydra_arguments(arguments: list[str], sweep_folder: str = "${run.dir}") -> l
         else:
             overrides.append(argument)
     refuse_vissl_overrides(overrides)
-    overrides = [_as_addition(_as_text(override, sweeping)) for override in overrides]
+    overrides = [as_addition(_as_text(override, sweeping)) for override in overrides]
     given = {override.partition("=")[0].lstrip("+") for override in overrides}
     for position, flag in enumerate(flags[:-1]):
         if flag in ("--config-path", "-cp") and os.path.isdir(flags[position + 1]):
@@ -93,7 +93,7 @@ def _quoted(value: str) -> str:
     return f"'{escaped}'"
 
 
-def _as_addition(override: str) -> str:
+def as_addition(override: str) -> str:
     """Hydra knows only the keys in a user's YAML. The dataclass knows all, and refuses the others later."""
     return f"++{override}" if re.match(r"(model|loss)\.[\w.]+=", override) else override
 

@@ -20,7 +20,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sslrun.config.arguments import hydra_arguments
+from sslrun.config.arguments import as_addition, hydra_arguments
 from sslrun.config.parse import SECTIONS, common_keys, parse_config
 from sslrun.config.schema import Config, defaults_of, escape_interpolations
 from sslrun.config.values import UnknownKey, as_number
@@ -76,7 +76,7 @@ def compose_config(*overrides: str) -> Config:
     """The config that `sslrun train` would get, for tools and tests."""
     register_defaults()
     with hydra.initialize_config_module("sslrun.configs", version_base="1.3"):
-        composed = hydra.compose("train", list(overrides))
+        composed = hydra.compose("train", list(map(as_addition, overrides)))
     return parse_config(cast(Values, OmegaConf.to_container(composed, resolve=True)))
 
 

@@ -123,4 +123,4 @@ def test_unreadable_validation_images_are_left_out(images):
     train(*common, "run.dir=dirty", "distributed=fsdp", "distributed.nproc=2", "data.cache_mb=0")
     for key in ("val/loss", "val/knn_top1"):
         assert metrics("dirty", key)[0] == pytest.approx(metrics("clean", key)[0], rel=1e-5)
-    assert Path("dirty/skipped.tsv").read_text().count("not an image") == 2
+    assert Path("dirty/skipped.tsv").read_text().count("the file is empty") == 2

@@ -116,7 +116,8 @@ def test_vicreg(theirs, count):
 
 
 def test_dino_with_its_centre_and_temperature_schedule(theirs):
-    method, criterion = method_of("dino"), theirs.DINOLoss(11).double()
+    method = method_of("dino", "loss.temperature=0.1", "loss.teacher_temperature=0.04")
+    criterion = theirs.DINOLoss(11).double()
     for step, temperature in [(0, 0.04), (2, 0.052), (5, 0.07), (9, 0.07)]:
         progress = dataclasses.replace(LATE, step=step)
         outputs = {"teacher": cosines(6, 2, 11).detach(), "student": cosines(6, 4, 11)}

@@ -66,8 +66,9 @@ def test_a_published_recipe_is_what_its_name_says_and_owes_nothing_to_the_size_d
     assert resized.stored() == config.stored()
 
 
-def test_every_method_has_a_recipe_for_imagenet():
+def test_every_method_has_a_recipe_for_imagenet_and_one_for_a_cpu():
     assert {method for method, data, _ in map(parts, PUBLISHED) if data == "imagenet"} == set(METHODS) - {"probe"}
+    assert {method for method, _, model in map(parts, RECIPES) if model == "cpu"} == set(METHODS) - {"probe"}
 
 
 def test_the_manual_lists_the_published_recipes_with_the_scores_in_their_files():

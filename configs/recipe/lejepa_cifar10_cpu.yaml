@@ -1,0 +1,15 @@
+# @package _global_
+# CIFAR-10 in class folders: give data.path and data.val_path. Measured in docs/methods.md.
+defaults:
+  - override /data: folder
+  - override /loss: lejepa
+
+data:
+  size: 32
+train:
+  batch_size: 128
+  epochs: 6
+views:
+  stages: [16, 16, 16, 16, 16, 16, 24]
+  local_count: 0
+  solarize_p: [0.0]
