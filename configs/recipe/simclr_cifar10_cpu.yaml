@@ -8,7 +8,7 @@ data:
   size: 32
 train:
   batch_size: 256
-  epochs: 13
+  epochs: 11
 loss:
   temperature: 0.2
 views:
