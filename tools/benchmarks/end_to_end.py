@@ -16,7 +16,7 @@ from sslrun.config.compose import compose_config
 from sslrun.data.loader import Loader
 from sslrun.data.sampler import StepSampler
 from sslrun.data.splits import open_splits
-from sslrun.hardware import keep_freed_memory
+from sslrun.hardware import fastest_precision, keep_freed_memory
 from sslrun.precision import Precision
 from sslrun.run.method import build_learner
 from sslrun.schedules import Progress
@@ -74,7 +74,10 @@ def main() -> None:
         return
     print_machine("lightly")
     measure = functools.partial(in_new_process, "tools.benchmarks.end_to_end", args.folder, "--contender")
-    rates = alternate({name: functools.partial(measure, name) for name in (OURS, *PEERS, BARE)}, args.rounds)
+    # Emulated bf16 is several times slower than fp32, which says nothing about lightly.
+    native = fastest_precision(torch.device("cpu")) == "bf16"
+    peers = [name for name, (_, bf16, _) in PEERS.items() if native or not bf16]
+    rates = alternate({name: functools.partial(measure, name) for name in (OURS, *peers, BARE)}, args.rounds)
     rows = [(name, spread(values), ratios(rates[OURS], values)) for name, values in rates.items()]
     print_table(["", "images/s", "sslrun's speed over it"], rows)
 
