@@ -40,7 +40,8 @@ def our_rate(folder: str) -> float:
         command = [sys.executable, "-m", "sslrun", "train", *RECIPE, f"data.path={folder}", f"run.dir={run}"]
         subprocess.run([*command, "train.stop_at=60"], check=True, stdout=subprocess.DEVNULL)
         rows = [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
-    return statistics.harmonic_mean(row["speed/images_per_s"] for row in rows if row["step"] > 10)
+    rows = [row for row in rows if row["step"] > 10 and "speed/images_per_s" in row]
+    return statistics.harmonic_mean(row["speed/images_per_s"] for row in rows)
 
 
 def rate(contender: str, folder: str) -> float:
