@@ -31,7 +31,7 @@ from tests.support.probe_method import Probe
 METHODS["probe"] = Probe
 config_of()  # Hydra loads its plug-ins and its grammar on first use.
 gc.freeze()  # Or each fork's first collection would copy all of that.
-# A fork that collected an earlier test's onnxruntime session would wait for ever for its threads.
+# A fork must not finalise an earlier test's garbage, whose threads it does not have.
 os.register_at_fork(after_in_child=gc.freeze)
 
 

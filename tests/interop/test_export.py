@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import runpy
 import subprocess
@@ -81,6 +82,15 @@ def full(*values):
     ],
 )
 def test_the_code_gives_the_same_features_and_the_file_reads_back(model, size, kind, out):
+    # In a fork, because onnxruntime starts threads, and later tests fork from this process.
+    process = multiprocessing.get_context("fork").Process(target=export_and_compare, args=(model, size, kind, out))
+    process.start()
+    process.join(300)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def export_and_compare(model, size, kind, out):
     network = network_of(model, size)
     for weight in network.backbone.parameters():
         weight.data += 0.02 * torch.randn_like(weight)
