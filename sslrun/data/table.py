@@ -20,9 +20,10 @@ _LONGEST_LINE = 2**20
 _LONGEST_TEXT = 8192
 """Twice the longest path that Linux allows."""
 _PATH_HEADERS = (
-    *(kind + part for part in ("path", "", "file", "filename", "name") for kind in ("image", "img")),
-    *("path", "filepath", "file", "filename", "name"),
+    *("path", "filepath", "imagepath", "imgpath", "image", "img", "imagefile", "imgfile", "imagefilename"),
+    *("imgfilename", "file", "filename", "imagename", "imgname", "name"),
 )
+"""Of two columns of images, the one with the earlier heading is read."""
 _LABEL_HEADERS = ("label", "labels", "class", "target", "category", "classname", "labelname", "classid", "labelid")
 _NEVER_LABELS = ("", "id", "index", "unnamed0", "split", "caption", "text", "width", "height", "size", "url", "date")
 _ALL_HEADERS = {*_PATH_HEADERS, *_LABEL_HEADERS, *_NEVER_LABELS}

@@ -61,6 +61,7 @@ FORMS = {
     "header case": "File Name,LABEL\n" + lines("{},{}"),
     "column order": "id,Label,width,Path\n" + lines("7,{1},640,{0}"),
     "pandas index": ",path,label\n" + lines("9,{},{}.0"),
+    "path before image": "image,path,label\n" + lines("cat/a.jpg,{},{}"),
     "masks first": "mask,image,class\n" + lines("cat/a.jpg,{},{}"),
     "spaces": "path , label\n" + lines(" {} , {} "),
     "empty columns": ",path,label,,\n" + lines(",{},{},,"),
