@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_CUDA_ERROR_NOT_INITIALIZED = 3
 
 
 def cores() -> int:
@@ -26,6 +27,15 @@ def fastest_precision(device: torch.device) -> str:
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     capabilities = torch.cpu.get_capabilities()
     return "bf16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "fp32"
+
+
+def cuda_survives_fork() -> bool:
+    """Only while no library has started the driver in this process. Asking the driver does not start it."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_ERROR_NOT_INITIALIZED
 
 
 def send(array: np.ndarray, device: torch.device, float_type: torch.dtype) -> Tensor:

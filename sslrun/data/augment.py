@@ -4,8 +4,10 @@ Parameters are drawn on the host, which therefore knows which samples take each 
 has to ask the device.
 """
 
+import functools
+import logging
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -13,50 +15,13 @@ from torch import Tensor
 
 from sslrun.data import color
 from sslrun.data.config import DataConfig, ViewsConfig
-from sslrun.data.crops import view_keys
+from sslrun.data.draws import COLUMNS, CONTRAST, HUE, SATURATION, Draws, draw
 from sslrun.hardware import send
-from sslrun.seeding import Stream, uniform
 
-BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+log = logging.getLogger(__name__)
 
 _CHUNK_PIXELS = {"cpu": 2**18, "cuda": 2**24}
 """Worked on at a time: what a CPU keeps in its cache over the many passes, and what bounds a GPU's temporaries."""
-
-
-@dataclass(frozen=True)
-class Draws:
-    """One view's random choices, with a row for each sample."""
-
-    flip: np.ndarray
-    jitter: np.ndarray
-    order: np.ndarray
-    """[n, 4]: BRIGHTNESS to HUE in the order of application."""
-    amounts: np.ndarray
-    """[n, 4]: three factors and the hue shift."""
-    grayscale: np.ndarray
-    sigma: np.ndarray
-    """0 for no blur."""
-    solarize: np.ndarray
-
-    def __getitem__(self, rows: np.ndarray) -> "Draws":
-        return Draws(*(getattr(self, field.name)[rows] for field in fields(self)))
-
-
-def draw(views: ViewsConfig, view: int, keys: np.ndarray) -> Draws:
-    numbers = uniform(view_keys(keys, view), Stream.COLOR, 14)
-    flip, jitter, grayscale, blur, sigma, solarize = numbers[:, :6].T
-    spread = np.array([views.brightness, views.contrast, views.saturation])
-    low, high = np.append((1 - spread).clip(0), -views.hue), np.append(1 + spread, views.hue)
-    blur_p, solarize_p = (chances[min(view, len(chances) - 1)] for chances in (views.blur_p, views.solarize_p))
-    return Draws(
-        flip=flip < views.flip_p,
-        jitter=jitter < views.jitter_p,
-        order=numbers[:, 6:10].argsort(axis=1),
-        amounts=low + (high - low) * numbers[:, 10:],
-        grayscale=grayscale < views.grayscale_p,
-        sigma=np.interp(sigma, (0, 1), views.blur_sigma) * (blur < blur_p),
-        solarize=solarize < solarize_p,
-    )
 
 
 class Augmenter:
@@ -67,8 +32,12 @@ class Augmenter:
         mean, std = np.array(data.mean)[:, None, None], np.array(data.std)[:, None, None]
         self._scale, self._shift = self._send(1 / std), self._send(-mean / std)
 
-    def __call__(self, crops: Tensor, view: int, keys: np.ndarray) -> Tensor:
-        return self.apply(crops, draw(self._views, view, keys))
+    def __call__(self, crops: Tensor, view: int, keys: np.ndarray, table: Tensor | None = None) -> Tensor:
+        """With the `Draws.table` of these keys on a GPU, a few fused kernels do the work."""
+        if table is None or (fused := _fused_kernels(self._device, self._dtype)) is None:
+            return self.apply(crops, draw(self._views, view, keys))
+        radius = blur_radius(self._views, crops.shape[1]) if any(self._views.blur_p) else 0
+        return fused(crops, table, self._scale, self._shift, radius).permute(0, 3, 1, 2)
 
     def normalize(self, crops: Tensor) -> Tensor:
         """No augmentation: the input for evaluation."""
@@ -129,6 +98,21 @@ class Augmenter:
 
     def _send(self, array: np.ndarray) -> Tensor:
         return send(array, self._device, self._dtype)
+
+
+@functools.cache
+def _fused_kernels(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor] | None:
+    """Triton comes with torch, but needs a C compiler and a cache folder, which a cluster's node may lack."""
+    crop, table = torch.zeros(1, 8, 8, 3, dtype=torch.uint8, device=device), torch.zeros(1, COLUMNS).to(device, dtype)
+    try:
+        from sslrun.data.fused import augment
+
+        augment(crop, table, table, table, blur_radius=0)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or repr(error)
+        log.warning(f"Triton does not work here ({reason}), so augmentation is slower and its last digits differ.")
+        return None
+    return augment
 
 
 def blur_radius(views: ViewsConfig, side: int) -> int:

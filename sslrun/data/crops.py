@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sslrun.data.config import SMALL_IMAGE_SIDE, ViewsConfig
+from sslrun.data.resize import TINY_SIDE, Box, TinyImages, resized_crop
 from sslrun.data.sampler import Samples
 from sslrun.data.source import Picture, Source, UnreadableImage
 from sslrun.errors import UserError
@@ -17,13 +17,6 @@ _ATTEMPTS = 10
 _REPLACEMENTS = 100
 _OPEN_AT_ONCE = 64
 """Boxes are drawn for this many files together, whose bytes are held meanwhile."""
-
-
-class Box(NamedTuple):
-    top: int
-    left: int
-    height: int
-    width: int
 
 
 def view_keys(keys: np.ndarray, view: int) -> np.ndarray:
@@ -55,20 +48,11 @@ def center_box(shape: tuple[int, int], size: int) -> Box:
     return Box((shape[0] - side) // 2, (shape[1] - side) // 2, side, side)
 
 
-def resized_crop(pixels: np.ndarray, box: Box, size: int) -> np.ndarray:
-    top, left, height, width = box
-    # A dense batch of one in channels_last takes torch's vectorised uint8 kernel.
-    region = pixels[None, top : top + height, left : left + width].copy()
-    resized = F.interpolate(torch.from_numpy(region).permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True)
-    return resized.numpy()[0].transpose(1, 2, 0)
-
-
-def _reduction(picture: Picture, boxes: list[Box], sizes: list[int]) -> int:
-    """The coarsest decoding at which every crop still has as many pixels as its view."""
-    if len(picture.reductions) == 1:
+def _reduction(picture: Picture, spare: float) -> int:
+    """The coarsest decoding at which every crop, `spare` times as large as its view, keeps enough pixels."""
+    if spare < 2:
         return 1
-    spare = min(min(box[2:]) / size for box, size in zip(boxes, sizes, strict=True))
-    return max(reduction for reduction in picture.reductions if reduction <= max(1, spare))
+    return max(reduction for reduction in picture.reductions if reduction <= spare)
 
 
 class Crops(NamedTuple):
@@ -87,6 +71,9 @@ class Cropper:
         self._source, self._views, self._replace = source, views, replace
         self._size = size
         self._sizes = views.sizes(size) if views else [size]
+        largest = views.sizes(size, max([size, *(views.stages or ())])) if views else [size]
+        self.image_bytes = sum(3 * side**2 for side in largest)
+        """The most that one image's crops take."""
 
     def __call__(self, samples: Samples, stage: int | None = None) -> Crops:
         """`stage` is one of `views.stages`."""
@@ -122,28 +109,44 @@ class Cropper:
                     pictures[row] = self._source.open(indices[row])
                 except UnreadableImage as error:
                     skipped[indices[row]] = str(error)
-            all_boxes = self._boxes(list(pictures.values()), samples.keys[list(pictures)])
-            for (row, picture), boxes in zip(pictures.items(), all_boxes, strict=True):
-                try:
-                    self._crop(picture, boxes, views, row)
-                except UnreadableImage as error:
-                    skipped[indices[row]] = str(error)
+            if pictures:
+                for row, reason in self._crop(pictures, samples.keys, views):
+                    skipped[indices[row]] = reason
         return rows[np.isin(samples.indices[rows], list(skipped))]
 
-    def _boxes(self, pictures: list[Picture], keys: np.ndarray) -> list[list[Box]]:
+    def _crop(self, pictures: dict[int, Picture], keys: np.ndarray, views: list[np.ndarray]) -> list[tuple[int, str]]:
+        """Write each picture's row of the views. Returns the rows that failed, with the reason."""
+        boxes = self._boxes(list(pictures.values()), keys[list(pictures)])
+        spares = (boxes[..., 2:].min(axis=2) / self._sizes).min(axis=1).tolist()
+        tiny_side = TINY_SIDE if max(view.shape[1] for view in views) <= TINY_SIDE else 0
+        failures, tiny = [], {}
+        for place, (row, picture) in enumerate(pictures.items()):
+            reduction = _reduction(picture, spares[place])
+            try:
+                pixels = picture.pixels(reduction)
+            except UnreadableImage as error:
+                failures.append((row, str(error)))
+                continue
+            if reduction > 1:
+                boxes[place] //= reduction
+            if max(pixels.shape) <= tiny_side:
+                tiny[place] = pixels
+                continue
+            for view, box in zip(views, boxes[place].tolist(), strict=True):
+                view[row] = resized_crop(pixels, box, view.shape[1])
+        if tiny:
+            images, rows = TinyImages(list(tiny.values())), np.array(list(pictures))[list(tiny)]
+            for view, view_boxes in zip(views, boxes[list(tiny)].swapaxes(0, 1), strict=True):
+                view[rows] = images.resized_crops(view_boxes, view.shape[1])
+        return failures
+
+    def _boxes(self, pictures: list[Picture], keys: np.ndarray) -> np.ndarray:
+        """[n, views, 4]."""
         if self._views is None:
-            return [[center_box(picture.shape, self._sizes[0])] for picture in pictures]
-        shapes = np.array([picture.shape for picture in pictures]).reshape(-1, 2)
+            return np.array([[center_box(picture.shape, self._sizes[0])] for picture in pictures])
+        shapes = np.array([picture.shape for picture in pictures])
         boxes = [
             random_boxes(shapes, view_keys(keys, view), self._views.scale(view), self._views.ratio)
             for view in range(self._views.count)
         ]
-        return np.stack(boxes, axis=1).tolist()
-
-    def _crop(self, picture: Picture, boxes: list[Box], views: list[np.ndarray], row: int) -> None:
-        reduction = _reduction(picture, boxes, self._sizes)
-        pixels = picture.pixels(reduction)
-        for view, box in zip(views, boxes, strict=True):
-            if reduction > 1:
-                box = Box(*(length // reduction for length in box))
-            view[row] = resized_crop(pixels, box, view.shape[1])
+        return np.stack(boxes, axis=1)

@@ -1,24 +1,31 @@
 """Joins the two stages: crops from worker processes, views on the device."""
 
 import functools
+import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from sslrun.data.augment import Augmenter
 from sslrun.data.batch import Batch
 from sslrun.data.config import DataConfig, ViewsConfig
-from sslrun.data.crops import Cropper, Crops
+from sslrun.data.crops import Cropper
+from sslrun.data.draws import COLUMNS, draw
+from sslrun.data.ring import Parcel, Ring
 from sslrun.data.sampler import Samples, samples_at
 from sslrun.data.source import Source
-from sslrun.data.workers import in_workers
+from sslrun.data.workers import ITEMS_AHEAD, in_workers
 from sslrun.errors import UserError
 from sslrun.precision import Precision
 
 _PREFETCH_BYTES = 2**33
+_EXTRA_BYTES = 8 * COLUMNS
+"""Room for a label, or for a row of a table."""
 
 
 class Plan(Protocol):
@@ -30,15 +37,36 @@ class Plan(Protocol):
 _Stages = Callable[[int], int | None]
 
 
-class _CropDataset(Dataset):
-    def __init__(self, cropper: Cropper, plan: Plan, stages: _Stages | None) -> None:
-        self._cropper, self._plan, self._stages = cropper, plan, stages
+class _Prepared(NamedTuple):
+    parcel: Parcel
+    """The labels, the crops of each view and, for a GPU, each view's `Draws.table`."""
+    samples: Samples
+    skipped: dict[int, str]
 
-    def __getitem__(self, number: int) -> Crops | UserError:
+
+@dataclass
+class _Preparation(Dataset):
+    """The workers' part, by a batch's position in `numbers`."""
+
+    cropper: Cropper
+    plan: Plan
+    numbers: Sequence[int]
+    stages: _Stages | None
+    tables: Callable[[np.ndarray], list[Tensor]] | None
+    ring: Ring
+
+    def __getitem__(self, position: int) -> _Prepared | UserError:
+        number = self.numbers[position]
         try:
-            return self._cropper(self._plan[number], self._stages(number) if self._stages else None)
+            crops = self.cropper(self.plan[number], self.stages(number) if self.stages else None)
         except UserError as error:  # Raised, the DataLoader would bury the message in a traceback.
             return error
+        tensors = [crops.labels, *crops.views, *(self.tables(crops.samples.keys) if self.tables else ())]
+        return _Prepared(self.ring.pack(position, tensors), crops.samples, crops.skipped)
+
+
+def _tables(views: ViewsConfig, dtype: torch.dtype, keys: np.ndarray) -> list[Tensor]:
+    return [torch.from_numpy(draw(views, view, keys).table()).to(dtype) for view in range(views.count)]
 
 
 class Loader:
@@ -48,7 +76,7 @@ class Loader:
         self, source: Source, data: DataConfig, views: ViewsConfig, precision: Precision, workers: int
     ) -> None:
         self.source, self._size, self._views = source, data.size, views
-        self.workers, self._device = workers, precision.device
+        self.workers, self._device, self._dtype = workers, precision.device, precision.dtype
         self.augmenter = Augmenter(data, views, precision.device, precision.dtype)
         self.skipped: dict[int, str] = {}
         """Unreadable images, with the reason, that were met since the owner last emptied this."""
@@ -58,15 +86,19 @@ class Loader:
     ) -> Generator[Batch, None, None]:
         """An unreadable image is replaced by another, or else left out. With `total_steps`, `views.stages` hold."""
         stages = functools.partial(self._views.stage, total_steps=total_steps) if total_steps else None
-        for crops in self._crops(Cropper(self.source, self._size, self._views, replace), plan, numbers, stages):
-            views = [self.augmenter(rows, view, crops.samples.keys) for view, rows in enumerate(crops.views)]
-            yield Batch(views, crops.labels, *crops.samples)
+        tables = functools.partial(_tables, self._views, self._dtype) if self._device.type == "cuda" else None
+        cropper, count = Cropper(self.source, self._size, self._views, replace), self._views.count
+        for samples, labels, tensors in self._prepared(cropper, plan, numbers, stages, tables):
+            crops_and_tables = itertools.zip_longest(tensors[:count], tensors[count:])
+            views = [self.augmenter(crops, n, samples.keys, table) for n, (crops, table) in enumerate(crops_and_tables)]
+            yield Batch(views, labels, *samples)
             del views  # Or two batches would be on the device at once.
 
     def centered(self, plan: Plan, numbers: Sequence[int]) -> Generator[Batch, None, None]:
         """One plain view of each readable image."""
-        for crops in self._crops(Cropper(self.source, self._size, None, replace=False), plan, numbers):
-            yield Batch([self.augmenter.normalize(crops.views[0])], crops.labels, *crops.samples)
+        cropper = Cropper(self.source, self._size, None, replace=False)
+        for samples, labels, (crops,) in self._prepared(cropper, plan, numbers):
+            yield Batch([self.augmenter.normalize(crops)], labels, *samples)
 
     def blank(self, centered: bool) -> Batch:
         """One black image, in the form of `centered` or of `augmented`."""
@@ -75,34 +107,34 @@ class Loader:
         label = torch.zeros(1, dtype=torch.int64, device=self._device)
         return Batch([self.augmenter.normalize(crop) for crop in crops], label, *samples_at(np.zeros(1, int), 0, 0))
 
-    def _crops(
-        self, cropper: Cropper, plan: Plan, numbers: Sequence[int], stages: _Stages | None = None
-    ) -> Iterator[Crops]:
-        workers, on_gpu = min(self.workers, len(numbers)), self._device.type == "cuda"
-        items = in_workers(_CropDataset(cropper, plan, stages), numbers, workers, pin_memory=on_gpu)
-        copies = torch.cuda.Stream(self._device) if on_gpu else None
-        for item in items:
+    def _prepared(
+        self,
+        cropper: Cropper,
+        plan: Plan,
+        numbers: Sequence[int],
+        stages: _Stages | None = None,
+        tables: Callable[[np.ndarray], list[Tensor]] | None = None,
+    ) -> Iterator[tuple[Samples, Tensor, list[Tensor]]]:
+        """Samples, labels and the other tensors on the device. The last are valid until the next batch is asked for."""
+        if not len(numbers):
+            return
+        workers = min(self.workers, len(numbers))
+        slot_bytes = len(plan[numbers[0]].keys) * (cropper.image_bytes + _EXTRA_BYTES * (self._views.count + 1))
+        ring = Ring(min(ITEMS_AHEAD * workers + 1, len(numbers)), slot_bytes + 2**16, self._device)
+        for item in in_workers(
+            _Preparation(cropper, plan, numbers, stages, tables, ring), range(len(numbers)), workers
+        ):
             if isinstance(item, UserError):
                 raise item
             self.skipped.update(item.skipped)
-            yield item if copies is None else self._upload(item, copies)
-
-    def _upload(self, crops: Crops, copies: torch.cuda.Stream) -> Crops:
-        """The host runs ahead of the GPU, so a copy on its own stream overlaps the previous step."""
-        compute = torch.cuda.current_stream(self._device)
-        with torch.cuda.stream(copies):
-            tensors = [tensor.to(self._device, non_blocking=True) for tensor in (*crops.views, crops.labels)]
-        compute.wait_stream(copies)
-        for tensor in tensors:
-            tensor.record_stream(compute)
-        return crops._replace(views=tensors[:-1], labels=tensors[-1])
+            labels, *tensors = ring.unpack(item.parcel)
+            yield item.samples, labels.clone(), tensors
 
 
 def default_workers(source: Source, cores: int, device: torch.device, batch_bytes: int) -> int:
     """`cores` and `batch_bytes` are one rank's share. On a CPU, workers compete with the network for the cores."""
     if device.type == "cuda":
-        workers = min(4 if source.in_memory else 16, max(1, cores - 1))
+        workers = min(8 if source.in_memory else 16, max(1, cores - 1))
     else:
         workers = 0 if source.in_memory else min(4, max(1, cores // 4))
-    # Each worker keeps two batches ready.
-    return min(workers, max(2, _PREFETCH_BYTES // (2 * batch_bytes)))
+    return min(workers, max(2, _PREFETCH_BYTES // (ITEMS_AHEAD * batch_bytes)))

@@ -11,8 +11,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from sslrun import processes
 
+ITEMS_AHEAD = 2
+"""For each worker."""
 
-def in_workers(dataset: Dataset, numbers: Sequence[int], workers: int, pin_memory: bool = False) -> Iterator[Any]:
+
+def in_workers(dataset: Dataset, numbers: Sequence[int], workers: int) -> Iterator[Any]:
     """The items with these numbers, in order. Without workers, this process makes them."""
     # Schedulers and terminals signal every process of a job. Workers must live on while their rank saves.
     with warnings.catch_warnings(), processes.stop_signals_blocked():
@@ -23,7 +26,7 @@ def in_workers(dataset: Dataset, numbers: Sequence[int], workers: int, pin_memor
             sampler=numbers,
             collate_fn=_unchanged,
             num_workers=workers,
-            pin_memory=pin_memory,
+            prefetch_factor=ITEMS_AHEAD if workers else None,
             multiprocessing_context=processes.START_METHOD if workers else None,
             worker_init_fn=functools.partial(_start_worker, os.getpid()),
             # Its own generator, so that starting a loader draws nothing from torch's.

@@ -36,11 +36,12 @@ def enter_group(
     if one_machine:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
-    cores = _share_of_cores(place)
-    torch.set_num_threads(_threads(cores, place))
+    cores, gpus = _share_of_cores(place), gpu_count(config)
+    # Beside a GPU the cores are the loader's, and more threads would only wait for each other.
+    torch.set_num_threads(_threads(1 if gpus and not config.cpu_offload else cores, place))
     hardware.keep_freed_memory()
     device = torch.device("cpu")
-    if gpus := gpu_count(config):
+    if gpus:
         # A scheduler may show each rank only its own GPU.
         device = torch.device("cuda", place.local_rank % gpus)
         torch.cuda.set_device(device)

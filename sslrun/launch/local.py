@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sslrun import processes
+from sslrun import hardware, processes
 from sslrun.engines.config import DistributedConfig
 from sslrun.launch.environment import Place
 from sslrun.launch.failure import MEMORY_ADVICE, Failure, describe, tell
@@ -34,8 +34,8 @@ class LocalRanks:
 
     def __init__(self, work: Work, count: int, config: DistributedConfig, saves: bool = True) -> None:
         self._work, self.count, self._config, self._saves = work, count, config, saves
-        # A forked process cannot use CUDA if any library has touched it in the parent.
-        self._context: Any = multiprocessing.get_context("spawn" if gpu_count(config) else processes.START_METHOD)
+        can_fork = not gpu_count(config) or hardware.cuda_survives_fork()
+        self._context: Any = multiprocessing.get_context(processes.START_METHOD if can_fork else "spawn")
         self._processes: list[multiprocessing.Process] = []
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._beats = self._context.RawArray("d", count)

@@ -26,10 +26,17 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, first_only: bool = False) -> Tensor:
         # Each [n, heads, tokens, head width].
         query, key, value = self.qkv(tokens).unflatten(2, (3, -1, self._head_width)).permute(2, 0, 3, 1, 4).unbind()
-        return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        return self.proj(_attend(query[:, :, :1] if first_only else query, key, value).transpose(1, 2).flatten(2))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if query.dtype == torch.bfloat16 and query.device.type == "cpu":
+        # torch's fused kernel is two to seven times slower there.
+        return ((query * query.shape[-1] ** -0.5) @ key.contiguous().mT).softmax(dim=-1) @ value
+    return F.scaled_dot_product_attention(query, key, value)
 
 
 class LayerScale(nn.Module):
@@ -53,10 +60,10 @@ class Block(nn.Module):
         )
         self.ls2 = LayerScale(width, layer_scale) if layer_scale else nn.Identity()
 
-    def forward(self, tokens: Tensor, gates: Tensor | None = None) -> Tensor:
-        """`gates` [2, n, 1, 1] scale the two branches for stochastic depth."""
-        branch = self.ls1(self.attn(self.norm1(tokens)))
-        tokens = tokens + (branch if gates is None else branch * gates[0])
+    def forward(self, tokens: Tensor, gates: Tensor | None = None, first_only: bool = False) -> Tensor:
+        """`gates` [2, n, 1, 1] scale the two branches for stochastic depth. `first_only` returns just that token."""
+        branch = self.ls1(self.attn(self.norm1(tokens), first_only))
+        tokens = (tokens[:, :1] if first_only else tokens) + (branch if gates is None else branch * gates[0])
         branch = self.ls2(self.mlp(self.norm2(tokens)))
         return tokens + (branch if gates is None else branch * gates[1])
 
@@ -107,7 +114,7 @@ class VisionTransformer(Backbone):
         initialize_linears(self.blocks)
 
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
-        return self.norm(self._transform(images, keys)[:, 0])
+        return self.norm(self._transform(images, keys, class_only=True)[:, 0])
 
     def tokens(
         self,
@@ -130,6 +137,7 @@ class VisionTransformer(Backbone):
         keys: np.ndarray | None,
         visible: Tensor | None = None,
         replace: Callable[[Tensor], Tensor] | None = None,
+        class_only: bool = False,
     ) -> Tensor:
         grid = self.patch_embed(images)
         positions, patches = self._positions(*grid.shape[2:]), grid.flatten(2).transpose(1, 2)
@@ -138,7 +146,7 @@ class VisionTransformer(Backbone):
         kept = patches if visible is None else take_tokens(patches, visible)
         tokens = torch.cat([*(token.expand(images.shape[0], -1, -1) for token in leading), kept], dim=1)
         for block, gates in zip(self.blocks, self._gates(keys, tokens), strict=True):
-            tokens = block(tokens, gates)
+            tokens = block(tokens, gates, class_only and block is self.blocks[-1])
         return tokens
 
     def units(self) -> list[nn.Module]:

@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from sslrun.data.splits import open_splits
 from sslrun.data.subset import Subset
 from sslrun.hardware import keep_freed_memory
 from sslrun.precision import Precision
-from tools.benchmarks.lightly_peer import Views
+from tools.benchmarks.peers.job import Images
 from tools.benchmarks.report import alternate, print_machine, print_table, ratios, spread
 
 STAGES = {
@@ -34,20 +35,13 @@ STAGES = {
 }
 
 
-class _DinoViews(Views):
-    def __init__(self, config: Config, paths: list[str], in_memory: bool) -> None:
-        from lightly.transforms import DINOTransform  # After lightly_peer has turned off its version check.
+def _lightly_loader(config: Config, paths: list[str], in_memory: bool, batch_size: int) -> DataLoader:
+    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # Or importing some versions contacts a server.
+    from tools.benchmarks.peers.lightly_loop import transform_of
 
-        super().__init__(config, paths, in_memory)
-        views, sizes = config.views, config.views.sizes(config.data.size)
-        # Its colours, blur and solarization default to the paper's, as ours do above 64 pixels.
-        self._transform = DINOTransform(
-            global_crop_size=sizes[0],
-            global_crop_scale=tuple(views.global_scale),
-            local_crop_size=sizes[-1],
-            local_crop_scale=tuple(views.local_scale),
-            n_local_views=views.local_count,
-        )
+    images = Images([Path(path) for path in paths], in_memory)
+    images.transform = transform_of(config.stored())
+    return DataLoader(images, batch_size)
 
 
 def epoch_runner(stage: str, config: Config) -> tuple[Callable[[int], object], int]:
@@ -59,8 +53,7 @@ def epoch_runner(stage: str, config: Config) -> tuple[Callable[[int], object], i
     if stage == "pillow":
         return lambda epoch: [Image.open(path).load() and None for path in paths], len(paths)
     if stage == "lightly":
-        views = _DinoViews if config.loss.name == "dino" else Views
-        loader = DataLoader(views(config, paths, in_memory=small), batch_size)
+        loader = _lightly_loader(config, paths, small, batch_size)
         return lambda epoch: [None for _ in loader], len(paths)
     if stage == "decode":
         return lambda epoch: [source.open(index).pixels().shape for index in range(len(paths))], len(paths)

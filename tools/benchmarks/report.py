@@ -1,22 +1,47 @@
 """Alternates contenders, and prints their figures with the hardware."""
 
 import importlib.metadata
+import multiprocessing
 import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
 
 import torch
 
 from sslrun.hardware import cores, fastest_precision
 
+PEERS_PYTHON = ".venv-peers/bin/python"
 
-def print_machine(*peers: str) -> None:
+Result = TypeVar("Result")
+
+
+def best_device() -> str:
+    """Without starting CUDA, which a fork could then not use."""
+    return "cuda" if torch.cuda.device_count() else "cpu"
+
+
+def print_machine(*peers: str, device: str = "cpu") -> None:
+    """A peer is a package of this environment, or its name with its version."""
     capabilities = torch.cpu.get_capabilities()
-    libraries = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", *peers))
+    libraries = [name if " " in name else f"{name} {importlib.metadata.version(name)}" for name in ("torch", *peers)]
     precision = fastest_precision(torch.device("cpu"))
     instructions = torch.backends.cpu.get_cpu_capability()
-    print(f"{cores()} cores of {capabilities['cpu_name']} ({instructions}, fastest in {precision}); {libraries}\n")
+    gpu = f"{in_fork(_gpu_name)} and " if device == "cuda" else ""
+    cpu = f"{cores()} cores of {capabilities['cpu_name']} ({instructions}, fastest in {precision})"
+    print(f"{gpu}{cpu}; {', '.join(libraries)}\n", flush=True)
+
+
+def _gpu_name() -> str:
+    return torch.cuda.get_device_name()
+
+
+def in_fork(function: Callable[..., Result], *arguments: object) -> Result:
+    """Keeps CUDA, OpenMP's threads and the allocator's settings out of this process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def alternate(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:

@@ -1,0 +1,55 @@
+"""The random choices of a view's flip, colours and blur, which follow from the samples' keys."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from sslrun.data.config import ViewsConfig
+from sslrun.data.crops import view_keys
+from sslrun.seeding import Stream, uniform
+
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+OPERATIONS, AMOUNTS, FLIP, GRAYSCALE, SIGMA, SOLARIZE, COLUMNS = 0, 4, 8, 9, 10, 11, 12
+"""Where each begins in a row of `Draws.table`."""
+
+
+@dataclass(frozen=True)
+class Draws:
+    """One view's random choices, with a row for each sample."""
+
+    flip: np.ndarray
+    jitter: np.ndarray
+    order: np.ndarray
+    """[n, 4]: BRIGHTNESS to HUE in the order of application."""
+    amounts: np.ndarray
+    """[n, 4]: three factors and the hue shift."""
+    grayscale: np.ndarray
+    sigma: np.ndarray
+    """0 for no blur."""
+    solarize: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray) -> "Draws":
+        return Draws(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def table(self) -> np.ndarray:
+        """[n, COLUMNS], for a kernel. The operations and their amounts are in order, and -1 is no operation."""
+        operations = np.where(self.jitter[:, None], self.order, -1)
+        amounts = np.take_along_axis(self.amounts, self.order, axis=1)
+        return np.column_stack([operations, amounts, self.flip, self.grayscale, self.sigma, self.solarize])
+
+
+def draw(views: ViewsConfig, view: int, keys: np.ndarray) -> Draws:
+    numbers = uniform(view_keys(keys, view), Stream.COLOR, 14)
+    flip, jitter, grayscale, blur, sigma, solarize = numbers[:, :6].T
+    spread = np.array([views.brightness, views.contrast, views.saturation])
+    low, high = np.append((1 - spread).clip(0), -views.hue), np.append(1 + spread, views.hue)
+    blur_p, solarize_p = (chances[min(view, len(chances) - 1)] for chances in (views.blur_p, views.solarize_p))
+    return Draws(
+        flip=flip < views.flip_p,
+        jitter=jitter < views.jitter_p,
+        order=numbers[:, 6:10].argsort(axis=1),
+        amounts=low + (high - low) * numbers[:, 10:],
+        grayscale=grayscale < views.grayscale_p,
+        sigma=np.interp(sigma, (0, 1), views.blur_sigma) * (blur < blur_p),
+        solarize=solarize < solarize_p,
+    )

@@ -1,0 +1,25 @@
+"""python -m tools.benchmarks NAME [arguments]. docs/performance.md has the results."""
+
+import importlib
+import sys
+
+BENCHMARKS = {
+    "speed": "four workloads beside lightly, stable-pretraining, the bare step and the matrix peak",
+    "quality": "the time to a kNN accuracy on CIFAR-10, beside lightly's example",
+    "limits": "the time to the first step, memory over a long run, and a contrastive loss on a large batch",
+    "pipeline": "the input pipeline on one core",
+    "packed": "the input pipeline from a pack",
+    "scale": "millions of paths",
+    "engines": "each engine's step time and memory",
+    "saving": "the cost of a checkpoint",
+    "estimates": "the estimates of `sslrun check` against real runs",
+    "knn": "kNN beside scikit-learn",
+    "methods": "every method on CIFAR-10",
+}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1] not in BENCHMARKS:
+        sys.exit("\n".join([str(__doc__), "", *(f"  {name:11}{job}" for name, job in BENCHMARKS.items())]))
+    name = sys.argv.pop(1)
+    sys.argv[0] = f"python -m tools.benchmarks {name}"
+    importlib.import_module(f"tools.benchmarks.{name}").main()

@@ -1,0 +1,1 @@
+"""The peers, which run in an environment of their own and import nothing of sslrun."""
