@@ -1,4 +1,4 @@
-"""Reads paths and labels from text or CSV, as people and spreadsheets save it.
+"""Finds the paths and labels in text or CSV: its delimiter, its header and its columns.
 
 The layout is not guessed from the look of the text: it is the one under which the first lines name most files that
 exist.
@@ -6,19 +6,15 @@ exist.
 
 import csv
 import itertools
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from sslrun.data import paths
+from sslrun.data.rows import RowReader
 from sslrun.errors import UserError, did_you_mean
 
-_HEAD_LINES = 200
-_LONGEST_LINE = 2**20
-_LONGEST_TEXT = 8192
-"""Twice the longest path that Linux allows."""
 _PATH_HEADERS = (
     *("path", "filepath", "imagepath", "imgpath", "image", "img", "imagefile", "imgfile", "imagefilename"),
     *("imgfilename", "file", "filename", "imagename", "imgname", "name"),
@@ -27,15 +23,7 @@ _PATH_HEADERS = (
 _LABEL_HEADERS = ("label", "labels", "class", "target", "category", "classname", "labelname", "classid", "labelid")
 _NEVER_LABELS = ("", "id", "index", "unnamed0", "split", "caption", "text", "width", "height", "size", "url", "date")
 _ALL_HEADERS = {*_PATH_HEADERS, *_LABEL_HEADERS, *_NEVER_LABELS}
-_PADDING = " \t\r\n\xa0\ufeff\u200b\x1a"
-
-_EXTENSION = f"(?:{'|'.join(map(re.escape, paths.EXTENSIONS))})"
-_PATH_AND_LABEL = re.compile(rf"""(["'])(.+?)\1(?:\s+(.*))?|(.+{_EXTENSION})\s+(.+)|(.+\S)\s+(-?\d+)""", re.IGNORECASE)
 _COMMENT = re.compile(r"(^|\s)#\s.*")
-_SWALLOWED_ROW = re.compile(rf"[\r\n].*{_EXTENSION}\b", re.IGNORECASE)
-
-Row = tuple[int, list[str]]
-"""A line number and its cells."""
 
 
 class _Layout(NamedTuple):
@@ -49,11 +37,11 @@ class Table:
         self, path: str, key: str, encoding: str | None, label_column: str | None, resolve: Callable[[str], str | None]
     ) -> None:
         """`resolve` gives the file that a cell names, if it exists."""
-        self._path, self._key, self._encoding, self._resolve = path, key, encoding, resolve
+        self._path, self._key, self._resolve = path, key, resolve
+        self._reader = RowReader(path, key, encoding, resolve)
         self.warnings: list[str] = []
-        head = list(itertools.islice((line for line in self._lines() if line.strip(_PADDING + ',;"')), _HEAD_LINES))
-        self._delimiter, self._column = self._choose_layout(head)
-        rows = [cells for _, cells in self._split(head, self._delimiter)]
+        self._delimiter, self._column = self._choose_layout()
+        rows = self._reader.first_rows(self._delimiter)
         self._body = [
             cells for cells in rows if self._names_image(self._path_of(cells)) and not self._is_comment(cells)
         ]
@@ -70,7 +58,7 @@ class Table:
         # Where files have no extensions as a rule, looking into each would take too long.
         unnamed = 2 * sum(map(paths.named_as_image, self.first_paths())) < len(self._body)
         started, strays, first_stray = False, 0, ""
-        for line, cells in self._checked(self._split(self._lines(), self._delimiter)):
+        for line, cells in self._reader.rows(self._delimiter):
             name = self._path_of(cells)
             if self._is_comment(cells):
                 continue
@@ -82,32 +70,11 @@ class Table:
         if strays:
             self.warnings.append(f"{self._key}: passed over {strays:,} rows that name no image, such as {first_stray}.")
 
-    def _lines(self) -> Iterator[str]:
-        with open(self._path, "rb") as raw:
-            detected = json.detect_encoding(raw.read(4))
-        encoding = detected if detected.startswith("utf-16") else self._encoding or detected
-        errors = "surrogateescape" if self._encoding else "strict"
-        try:
-            with open(self._path, encoding=encoding, errors=errors, newline="") as file:
-                while line := file.readline(_LONGEST_LINE):
-                    if "\0" in line or len(line) == _LONGEST_LINE:
-                        fault = "a zero byte" if "\0" in line else "a line of over a million characters"
-                        raise UserError(f"{self._key}: {self._path!r} has {fault}.\nGive text with one image a line.")
-                    yield line
-        except UnicodeDecodeError as error:
-            before = error.object[max(0, error.start - 40) : error.start].splitlines()[-1:]
-            raise UserError(
-                f"{self._key}: {self._path!r} is not in UTF-8, after {b''.join(before).decode(errors='replace')!r}.\n"
-                'Save it as "CSV UTF-8", or name its encoding, as in data.encoding=cp1252.'
-            ) from None
-        except UnicodeError as error:
-            raise UserError(f"{self._key}: {self._path!r} is not in data.encoding={encoding}: {error}.") from None
-
-    def _choose_layout(self, head: list[str]) -> _Layout:
+    def _choose_layout(self) -> _Layout:
         scores: dict[_Layout, tuple[int, int, bool]] = {}
         for delimiter in ("\t", ",", ";", "|", None, " "):  # The first wins a tie.
             try:
-                rows = [cells for _, cells in self._split(head, delimiter)]
+                rows = self._reader.first_rows(delimiter)
             except csv.Error:
                 continue
             columns = list(itertools.zip_longest(*rows, fillvalue=""))
@@ -134,14 +101,14 @@ class Table:
 
     def _label_of(self, line: int, cells: list[str]) -> str:
         if any(cells[self._width :]) and self._delimiter:
-            raise self._refusal(
+            raise self._reader.refusal(
                 line,
                 f"has {_used_width(cells)} columns where the list has {self._width}",
                 f"Put quotes around values that hold {self._delimiter!r}.",
             )
         label = cells[self._label_column] if self._label_column is not None and self._label_column < len(cells) else ""
         if not self._delimiter and not label.isdigit() and re.match(r"-?\d+\s+-?\d", label):
-            raise self._refusal(
+            raise self._reader.refusal(
                 line, f"has several labels, {label[:40]!r}", "Keep one, or add data.label_column=none for no labels."
             )
         return label if self._delimiter or label.isdigit() else _COMMENT.sub("", label)
@@ -218,39 +185,6 @@ class Table:
         if others:
             self.warnings.append(f"{self._key}: no labels are read. Set data.label_column to one of {names}.")
         return None
-
-    def _checked(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """A quote that is never closed would swallow the rows after it."""
-        previous, cure = 0, "Close the quote, or double it."
-        try:
-            for line, cells in rows:
-                if line > previous + 1 and any(_SWALLOWED_ROW.search(c) and not self._resolve(c) for c in cells):
-                    raise self._refusal(previous + 1, "opens a quote that takes in the next rows", cure)
-                previous = line
-                yield line, cells
-        except csv.Error as error:
-            raise self._refusal(previous + 1, f"is not valid CSV ({error})", cure) from None
-
-    def _refusal(self, line: int, problem: str, cure: str) -> UserError:
-        return UserError(f"{self._key}: line {line} of {self._path!r} {problem}.\n{cure}")
-
-    def _split(self, lines: Iterable[str], delimiter: str | None) -> Iterator[Row]:
-        if delimiter is None:
-            yield from enumerate(map(self._split_text, lines), 1)
-            return
-        reader = csv.reader((line.lstrip("\ufeff") for line in lines), delimiter=delimiter, skipinitialspace=True)
-        for cells in reader:
-            yield reader.line_num, [cell.strip(_PADDING) for cell in cells]
-
-    def _split_text(self, line: str) -> list[str]:
-        line = line.strip(_PADDING)
-        if paths.named_as_image(line) or len(line) > _LONGEST_TEXT or not (match := _PATH_AND_LABEL.fullmatch(line)):
-            return [line]
-        if match[1]:
-            return [match[2].replace(2 * match[1], match[1]), (match[3] or "").strip("\"'")]
-        if match[4]:
-            return [match[4], match[5].strip('"')]
-        return [line] if self._resolve(line) else [match[6], match[7]]
 
 
 def _is_wide_header(cells: list[str]) -> bool:

@@ -1,0 +1,90 @@
+"""Text or CSV, as people and spreadsheets save it, to rows of cells."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from sslrun.data import paths
+from sslrun.errors import UserError
+
+_HEAD_LINES = 200
+_LONGEST_LINE = 2**20
+_LONGEST_TEXT = 8192
+"""Twice the longest path that Linux allows."""
+_PADDING = " \t\r\n\xa0\ufeff\u200b\x1a"
+
+_EXTENSION = f"(?:{'|'.join(map(re.escape, paths.EXTENSIONS))})"
+_PATH_AND_LABEL = re.compile(rf"""(["'])(.+?)\1(?:\s+(.*))?|(.+{_EXTENSION})\s+(.+)|(.+\S)\s+(-?\d+)""", re.IGNORECASE)
+_SWALLOWED_ROW = re.compile(rf"[\r\n].*{_EXTENSION}\b", re.IGNORECASE)
+
+Row = tuple[int, list[str]]
+"""A line number and its cells."""
+
+
+class RowReader:
+    """Without a delimiter, a row is a path and perhaps a label after a space."""
+
+    def __init__(self, path: str, key: str, encoding: str | None, resolve: Callable[[str], str | None]) -> None:
+        self._path, self._key, self._encoding, self._resolve = path, key, encoding, resolve
+        filled = (line for line in self._lines() if line.strip(_PADDING + ',;"'))
+        self._head = list(itertools.islice(filled, _HEAD_LINES))
+
+    def first_rows(self, delimiter: str | None) -> list[list[str]]:
+        """Raises csv.Error if the delimiter does not suit them."""
+        return [cells for _, cells in self._split(self._head, delimiter)]
+
+    def rows(self, delimiter: str | None) -> Iterator[Row]:
+        """Refuses a quote that is never closed, which would swallow the rows after it."""
+        previous, cure = 0, "Close the quote, or double it."
+        try:
+            for line, cells in self._split(self._lines(), delimiter):
+                if line > previous + 1 and any(_SWALLOWED_ROW.search(c) and not self._resolve(c) for c in cells):
+                    raise self.refusal(previous + 1, "opens a quote that takes in the next rows", cure)
+                previous = line
+                yield line, cells
+        except csv.Error as error:
+            raise self.refusal(previous + 1, f"is not valid CSV ({error})", cure) from None
+
+    def refusal(self, line: int, problem: str, cure: str) -> UserError:
+        return UserError(f"{self._key}: line {line} of {self._path!r} {problem}.\n{cure}")
+
+    def _lines(self) -> Iterator[str]:
+        with open(self._path, "rb") as raw:
+            detected = json.detect_encoding(raw.read(4))
+        encoding = detected if detected.startswith("utf-16") else self._encoding or detected
+        errors = "surrogateescape" if self._encoding else "strict"
+        try:
+            with open(self._path, encoding=encoding, errors=errors, newline="") as file:
+                while line := file.readline(_LONGEST_LINE):
+                    if "\0" in line or len(line) == _LONGEST_LINE:
+                        fault = "a zero byte" if "\0" in line else "a line of over a million characters"
+                        raise UserError(f"{self._key}: {self._path!r} has {fault}.\nGive text with one image a line.")
+                    yield line
+        except UnicodeDecodeError as error:
+            before = error.object[max(0, error.start - 40) : error.start].splitlines()[-1:]
+            raise UserError(
+                f"{self._key}: {self._path!r} is not in UTF-8, after {b''.join(before).decode(errors='replace')!r}.\n"
+                'Save it as "CSV UTF-8", or name its encoding, as in data.encoding=cp1252.'
+            ) from None
+        except UnicodeError as error:
+            raise UserError(f"{self._key}: {self._path!r} is not in data.encoding={encoding}: {error}.") from None
+
+    def _split(self, lines: Iterable[str], delimiter: str | None) -> Iterator[Row]:
+        if delimiter is None:
+            yield from enumerate(map(self._split_text, lines), 1)
+            return
+        reader = csv.reader((line.lstrip("\ufeff") for line in lines), delimiter=delimiter, skipinitialspace=True)
+        for cells in reader:
+            yield reader.line_num, [cell.strip(_PADDING) for cell in cells]
+
+    def _split_text(self, line: str) -> list[str]:
+        line = line.strip(_PADDING)
+        if paths.named_as_image(line) or len(line) > _LONGEST_TEXT or not (match := _PATH_AND_LABEL.fullmatch(line)):
+            return [line]
+        if match[1]:
+            return [match[2].replace(2 * match[1], match[1]), (match[3] or "").strip("\"'")]
+        if match[4]:
+            return [match[4], match[5].strip('"')]
+        return [line] if self._resolve(line) else [match[6], match[7]]
