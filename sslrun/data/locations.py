@@ -65,7 +65,7 @@ def _in_catalog(entry: Entry, role: str) -> Location:
 
 def _kind_of(path: str) -> str:
     if not os.path.isdir(path):
-        if path.lower().endswith((".tar", ".tar.gz", ".tgz")) or ("*" in path and not os.path.exists(path)):
+        if paths.named_as_tar(path) or ("*" in path and not os.path.exists(path)):
             return "shards"
         return "filelist" if os.path.exists(path) or os.path.splitext(path)[1] else "folder"
     if os.path.isfile(os.path.join(path, INDEX_FILE)) or packed_split(path, "train"):

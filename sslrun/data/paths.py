@@ -1,4 +1,4 @@
-"""Which names are images, and what to say of a path that is not there."""
+"""Which names are images, tar files or splits, and what to say of a path that is not there."""
 
 import os
 import re
@@ -8,11 +8,23 @@ from sslrun.errors import UserError, did_you_mean
 
 EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm")
 _OTHER_IMAGES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+_TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    "unlabeled": "unlabeled",
+}
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|II[*+]\0|MM\0[*+]|GIF8[79]a|BM....\0\0\0\0", re.DOTALL)
 
 
 def named_as_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
+
+
+def named_as_tar(name: str) -> bool:
+    """Compressed ones too, so that they are refused as what they are."""
+    return name.lower().endswith(_TAR_ENDINGS)
 
 
 def lacks_extension(name: str) -> bool:

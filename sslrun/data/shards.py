@@ -17,8 +17,6 @@ from sslrun.data.tar import TarContents
 from sslrun.errors import UserError
 
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
-_COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
 
 def shards_root(pattern: str) -> str:
@@ -35,7 +33,7 @@ def find_shards(pattern: str, key: str) -> list[str]:
             raise UserError(
                 f"{key}: {pattern!r} is a pack, whose validation images would be mixed in.\nUse data=packed."
             )
-        names = [name for name in walk(pattern, []) if name.lower().endswith((".tar", *_COMPRESSED))]
+        names = [name for name in walk(pattern, []) if paths.named_as_tar(name)]
         if not names:
             raise UserError(f"{key}: {pattern!r} holds no .tar files.\nFor loose images, use data=folder.")
         # An archive that was unpacked in place is there twice.
@@ -76,7 +74,7 @@ def index_shards(root: str, shards: list[str], key: str, min_classes: int, watch
     if not len(index.labels):
         raise UserError("\n".join([f"{key}: the tar files, such as {shards[0]!r}, hold no images.", *index.warnings]))
     index.members = np.concatenate(members)
-    if len({split for name in shards for split in _SPLIT.findall(name.lower())[-1:]}) > 1:
+    if len(set(filter(None, map(_split_of, shards)))) > 1:
         index.warnings.append(f"{key}: the shards' names look like several splits, and all are used as one.")
     if not index.classes:
         by_folder = index_by_top_folder(_below_common_folder(index), min_classes)
@@ -84,6 +82,12 @@ def index_shards(root: str, shards: list[str], key: str, min_classes: int, watch
         if len(by_folder.classes) < len(index.labels) and not _one_folder_a_shard(by_folder.labels, index):
             index.labels, index.classes = by_folder.labels, by_folder.classes
     return index
+
+
+def _split_of(name: str) -> str | None:
+    """The last that the name mentions."""
+    words = reversed(re.findall("[a-z]+", name.lower()))
+    return next(filter(None, map(paths.SPLIT_OF_WORD.get, words)), None)
 
 
 def _one_folder_a_shard(labels: np.ndarray, index: Index) -> bool:

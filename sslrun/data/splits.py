@@ -15,13 +15,12 @@ from sslrun.data.index_cache import cached_index
 from sslrun.data.labels import match_classes
 from sslrun.data.locations import Location, locate, locate_val_path
 from sslrun.data.packed import read_pack_index
+from sslrun.data.paths import SPLIT_OF_WORD
 from sslrun.data.shards import find_shards, index_shards, shards_root
 from sslrun.data.source import Source
 from sslrun.data.subset import Subset, stratified
 from sslrun.data.torchvision_sets import TorchvisionSet
 from sslrun.errors import UserError
-
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "unlabeled"}
 
 
 @dataclass
@@ -138,7 +137,7 @@ def _refusal(message: str) -> bytes:
 
 def _doubts_about(train: Source, config: DataConfig) -> list[str]:
     doubts, size = [], config.size
-    if train.classes and {name.lower() for name in train.classes} <= _SPLIT_NAMES:
+    if train.classes and {name.lower() for name in train.classes} <= SPLIT_OF_WORD.keys():
         doubts.append(
             f"The classes in data.path ({', '.join(train.classes)}) look like splits, and all are used for "
             "training. To hold one out, point data.path and data.val_path at one each."
