@@ -1,9 +1,10 @@
-"""A share of a source's images."""
+"""A share of a source's images, and the ways to draw one. A `key` is the integers that decide a draw."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sslrun.data.source import Picture, Source
-from sslrun.seeding import Stream, derive
+from sslrun.seeding import Stream, derive, shuffled
 
 
 class Subset(Source):
@@ -27,7 +28,19 @@ def stratified(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
 
     With one seed, a smaller share is part of a larger one.
     """
-    by_class = np.lexsort((derive(seed, Stream.SUBSET, np.arange(len(labels))), labels))
-    _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
-    ends = starts + np.maximum(1, np.floor(fraction * counts + 0.5))
-    return np.sort(by_class[np.arange(len(labels)) < np.repeat(ends, counts)])
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    quotas = np.maximum(1, np.floor(fraction * counts + 0.5))
+    return np.flatnonzero(places_in_class(labels, seed, Stream.SUBSET) < quotas[classes])
+
+
+def places_in_class(labels: np.ndarray, *key: ArrayLike) -> np.ndarray:
+    """Each image's place, from 0, in a random order of its class."""
+    order = np.lexsort((derive(*key, np.arange(len(labels))), labels))
+    places = np.empty(len(labels), np.int64)
+    places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return places
+
+
+def sample_of(count: int, most: int, *key: ArrayLike) -> np.ndarray:
+    """At most `most` of range(count), rising."""
+    return np.sort(shuffled(np.arange(min(most, count)), count, derive(*key)))

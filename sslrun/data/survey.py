@@ -7,8 +7,9 @@ import numpy as np
 
 from sslrun.data.cache import CachedSource
 from sslrun.data.source import Source, UnreadableImage
+from sslrun.data.subset import sample_of
 from sslrun.data.sweep import sweep
-from sslrun.seeding import Stream, derive, shuffled
+from sslrun.seeding import Stream
 
 _DARK = 16
 """The brightest level of 12-bit values in a 16-bit file."""
@@ -30,7 +31,7 @@ class Survey:
 def survey(source: Source, images: int | None, workers: int | None) -> Survey:
     """A random sample of so many images, or all. A source that is held decoded is always surveyed whole."""
     count = len(source) if images is None or isinstance(source, CachedSource) else min(images, len(source))
-    indices = np.sort(shuffled(np.arange(count), len(source), derive(Stream.SUBSET)))
+    indices = sample_of(len(source), count, Stream.SUBSET)
     unreadable, sides, dark = {}, np.zeros(count, np.int32), 0
     results = sweep(_look_at, source, indices, 0 if source.in_memory else workers, "decoding")
     for row, (index, result) in enumerate(results):

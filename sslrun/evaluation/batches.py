@@ -15,7 +15,6 @@ from sslrun.data.loader import Loader
 from sslrun.data.sampler import Samples, samples_at
 from sslrun.engines.base import Engine
 from sslrun.methods.base import Outputs, concatenate
-from sslrun.seeding import Stream, derive, shuffled
 
 _VALIDATION_EPOCH = -1
 """Validation always draws the same views."""
@@ -37,11 +36,6 @@ class FixedBatches:
     def __getitem__(self, number: int) -> Samples:
         start = number * self.batch_size
         return samples_at(self.indices[start : start + self.batch_size], self.seed, _VALIDATION_EPOCH)
-
-
-def sample_of(count: int, most: int, seed: int, stream: Stream) -> np.ndarray:
-    """At most `most` of range(count), rising."""
-    return np.sort(shuffled(np.arange(min(most, count)), count, derive(seed, stream)))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from torch import Tensor
 from sslrun.data.batch import Batch
 from sslrun.data.loader import Loader
 from sslrun.data.source import NO_LABEL
-from sslrun.evaluation.batches import BetweenBatches, Encoder, FixedBatches, sample_of
+from sslrun.data.subset import sample_of
+from sslrun.evaluation.batches import BetweenBatches, Encoder, FixedBatches
 from sslrun.monitor.sample import Sample
 from sslrun.seeding import Stream
 

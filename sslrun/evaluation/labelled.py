@@ -7,8 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sslrun.seeding import derive
-
 Advance = Callable[[float], object]
 """Told the share of the work that is done. It may raise to abandon the rest."""
 
@@ -25,14 +23,6 @@ class Labelled(NamedTuple):
 
     def take(self, rows: Tensor | np.ndarray | slice) -> "Labelled":
         return Labelled(self.features[rows], self.labels[rows])
-
-
-def places_in_class(labels: np.ndarray, key: np.ndarray) -> np.ndarray:
-    """Each image's place, from 0, in a random order of its class."""
-    order = np.lexsort((derive(key, np.arange(len(labels))), labels))
-    places = np.empty(len(labels), np.int64)
-    places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return places
 
 
 def places_of(labels: Tensor, scores: Tensor) -> Tensor:

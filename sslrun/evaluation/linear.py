@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sslrun.data.sampler import Samples, samples_at
+from sslrun.data.subset import places_in_class
 from sslrun.errors import UserError
-from sslrun.evaluation.labelled import Advance, Labelled, accuracies, percent, places_in_class, places_of, unwatched
+from sslrun.evaluation.labelled import Advance, Labelled, accuracies, percent, places_of, unwatched
 from sslrun.evaluation.protocols import LinearConfig
 from sslrun.seeding import Stream, derive, shuffled
 

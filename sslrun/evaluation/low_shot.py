@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sslrun.evaluation.labelled import Advance, Labelled, percent, places_in_class, unwatched
+from sslrun.data.subset import places_in_class
+from sslrun.evaluation.labelled import Advance, Labelled, percent, unwatched
 from sslrun.evaluation.protocols import LowShotConfig
 from sslrun.evaluation.retrieval import precisions
 from sslrun.seeding import Stream, derive

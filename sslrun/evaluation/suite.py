@@ -12,9 +12,9 @@ from sslrun.data.cache import cached_if_small
 from sslrun.data.config import ViewsConfig
 from sslrun.data.source import NO_LABEL, Source
 from sslrun.data.splits import Splits
+from sslrun.data.subset import sample_of
 from sslrun.errors import UserError
 from sslrun.evaluation import health
-from sslrun.evaluation.batches import sample_of
 from sslrun.evaluation.frozen import Encoded, FrozenEncoder
 from sslrun.evaluation.knn import knn_scores
 from sslrun.evaluation.labelled import Labelled, accuracies, places_of

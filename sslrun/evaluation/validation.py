@@ -9,8 +9,9 @@ from torch import Tensor
 from sslrun import comm
 from sslrun.data.loader import Loader
 from sslrun.data.source import NO_LABEL
+from sslrun.data.subset import sample_of
 from sslrun.engines.base import Engine
-from sslrun.evaluation.batches import BetweenBatches, Encoder, FixedBatches, sample_of
+from sslrun.evaluation.batches import BetweenBatches, Encoder, FixedBatches
 from sslrun.evaluation.config import EvalConfig
 from sslrun.evaluation.knn import KnnClassifier
 from sslrun.evaluation.online_probe import OnlineProbe
