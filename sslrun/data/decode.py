@@ -6,20 +6,14 @@ import io
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image
+from PIL import Image
 
+from sslrun.data.header import FORMATS, header_in, read_header
 from sslrun.data.source import UnreadableImage
 
-if TYPE_CHECKING:
-    from sslrun.data.tiff import Tiff
-
-# A closed list: some of Pillow's other readers hand the file to outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
-_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _LOST_JPEG_DATA = ("premature end", "bad huffman code", "instead of rst")
 _RETRY_PAUSES_S = (0.1, 1, 5)
 _LASTING_ERRORS = (
@@ -32,20 +26,8 @@ _LASTING_ERRORS = (
     errno.ENAMETOOLONG,
 )
 
-MAX_PIXELS = 2**28
-"""Above the 200 million of the largest phone cameras. It takes the place of Pillow's lower limit."""
-Image.MAX_IMAGE_PIXELS = None
 _LARGE_FILE = 2**26
 """From this size, a file's header is judged before the rest is read."""
-
-
-class _Facts(NamedTuple):
-    size: tuple[int, int]
-    """Width and height as stored."""
-    orientation: int
-    format: str
-    plain_jpeg: bool = False
-    tiff: "Tiff | None" = None
 
 
 class EncodedImage:
@@ -54,29 +36,23 @@ class EncodedImage:
     def __init__(self, content: bytes) -> None:
         self.content = content
         with blaming_the_file():
-            self._facts = facts = _within_limit(_quick_facts(content) or _facts(io.BytesIO(content)))
-        self.format = facts.format
-        width, height = facts.size
-        self.shape = (width, height) if facts.orientation >= 5 else (height, width)
-        self.reductions: tuple[int, ...] = (1, 2, 4, 8) if facts.format == "JPEG" else (1,)
+            self._header = header = header_in(content)
+        self.format = header.format
+        width, height = header.size
+        self.shape = (width, height) if header.orientation >= 5 else (height, width)
+        self.reductions: tuple[int, ...] = (1, 2, 4, 8) if header.format == "JPEG" else (1,)
 
     def pixels(self, reduction: int = 1) -> np.ndarray:
         with blaming_the_file():
             return self._decode(reduction)
 
     def _decode(self, reduction: int) -> np.ndarray:
-        (width, height), orientation, _, plain_jpeg, tiff = self._facts
-        if self.format == "JPEG":
-            # The same pixels as Pillow's, without its two copies. Pillow judges what this refuses for other reasons,
-            # but would paint missing data grey. So a CMYK file, whose colours are left to it, passes here too.
-            try:
-                sides = {"min_height": -(-height // reduction), "min_width": -(-width // reduction)}
-                pixels = simplejpeg.decode_jpeg(self.content, "RGB" if plain_jpeg else "CMYK", **sides)
-                if plain_jpeg:
-                    return _upright(pixels, orientation)
-            except ValueError as error:
-                if any(sign in str(error).lower() for sign in _LOST_JPEG_DATA):
-                    raise ValueError(f"the JPEG is truncated or damaged ({error})") from None
+        (width, height), orientation, _, plain_jpeg, tiff = self._header
+        if plain_jpeg and (pixels := self._jpeg("RGB", reduction)) is not None:
+            return _upright(pixels, orientation)
+        if self.format == "JPEG" and not plain_jpeg:
+            # Pillow knows CMYK's conventions, but would paint missing data grey. The coarsest decoding finds that.
+            self._jpeg("CMYK", self.reductions[-1])
         if tiff and not tiff.suits_pillow:
             return _upright(_scaled(tiff.values(), tiff.white), orientation)
         image = Image.open(io.BytesIO(self.content), formats=FORMATS)
@@ -86,6 +62,16 @@ class EncodedImage:
             return _upright(_keyed_png(image, self.content), orientation)
         # Pillow itself turns a TIFF upright.
         return _upright(to_rgb(image), 1 if tiff else orientation)
+
+    def _jpeg(self, colors: str, reduction: int) -> np.ndarray | None:
+        """The same pixels as Pillow's, without its two copies. None leaves the file for Pillow to judge."""
+        width, height = (-(-side // reduction) for side in self._header.size)
+        try:
+            return simplejpeg.decode_jpeg(self.content, colors, min_height=height, min_width=width)
+        except ValueError as error:
+            if any(sign in str(error).lower() for sign in _LOST_JPEG_DATA):
+                raise ValueError(f"the JPEG is truncated or damaged ({error})") from None
+            return None
 
 
 class ImageFile(EncodedImage):
@@ -123,77 +109,9 @@ def _read(path: str) -> bytes:
     # Opening a pipe would wait for ever.
     with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         if os.fstat(file.fileno()).st_size > _LARGE_FILE:
-            _within_limit(_facts(file))
+            read_header(file)
             file.seek(0)
         return file.readall() or b""
-
-
-def _quick_facts(content: bytes) -> _Facts | None:
-    """For a JPEG without EXIF data, which spares Pillow's parser in Python."""
-    if not content:
-        raise ValueError("the file is empty")
-    if content.startswith(b"\xff\xd8") and not _has_exif(content):
-        with contextlib.suppress(ValueError, KeyError):
-            height, width, colors, _ = simplejpeg.decode_jpeg_header(content)
-            return _Facts((width, height), 1, "JPEG", colors in ("YCbCr", "Gray", "RGB"))
-    return None
-
-
-def _facts(file: BinaryIO) -> _Facts:
-    start = file.read(4)
-    file.seek(0)
-    if start in _TIFF_STARTS:
-        from sslrun.data.tiff import Tiff  # Most data sets can do without the import.
-
-        tiff = Tiff(file)
-        return _Facts(tiff.size, tiff.orientation, "TIFF", tiff=tiff)
-    header = Image.open(file, formats=FORMATS)
-    if header.format == "PNG" and (exif := _late_exif(file)):
-        header.info.setdefault("exif", exif)
-    # Cameras write MPO: a JPEG with further pictures appended.
-    name = "JPEG" if header.format == "MPO" else str(header.format)
-    return _Facts(header.size, _orientation(header), name, name == "JPEG" and header.mode in ("RGB", "L"))
-
-
-def _within_limit(facts: _Facts) -> _Facts:
-    width, height = facts.size
-    if width * height > MAX_PIXELS:
-        raise ValueError(f"{width} x {height} pixels is above the limit of {MAX_PIXELS:,}")
-    if not width * height:
-        raise ValueError("it has no pixels")
-    return facts
-
-
-def _has_exif(jpeg: bytes) -> bool:
-    """Walks the segments before the scan. Anything unusual counts as yes, which leaves the file to Pillow."""
-    start = 2
-    while jpeg[start : start + 2] != b"\xff\xda":
-        if jpeg[start : start + 1] != b"\xff" or jpeg[start + 1 : start + 2] in (b"\xe1", b"\xff"):
-            return True
-        start += 2 + int.from_bytes(jpeg[start + 2 : start + 4], "big")
-    return False
-
-
-def _late_exif(png: BinaryIO) -> bytes:
-    """Pillow's header ends at the pixels, and some writers put this chunk after them."""
-    png.seek(8)
-    while len(start := png.read(8)) == 8 and start[4:].isalpha():
-        length = int.from_bytes(start[:4], "big")
-        if start[4:] == b"eXIf":
-            return png.read(min(length, 2**16))
-        png.seek(length + 4, os.SEEK_CUR)
-    return b""
-
-
-def _orientation(header: Image.Image) -> int:
-    # Without this entry, PNG's getexif would decode the whole image.
-    if "exif" not in header.info:
-        return 1
-    try:
-        orientation = header.getexif().get(ExifTags.Base.Orientation)
-    except (SyntaxError, OSError, ValueError):  # Damaged metadata leaves the pixels usable.
-        return 1
-    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

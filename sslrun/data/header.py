@@ -1,0 +1,106 @@
+"""What an image file says before its pixels are decoded."""
+
+import contextlib
+import io
+import os
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+
+import simplejpeg
+from PIL import ExifTags, Image
+
+if TYPE_CHECKING:
+    from sslrun.data.tiff import Tiff
+
+# A closed list: some of Pillow's other readers hand the file to outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+MAX_PIXELS = 2**28
+"""Above the 200 million of the largest phone cameras. It takes the place of Pillow's lower limit."""
+Image.MAX_IMAGE_PIXELS = None
+
+
+class Header(NamedTuple):
+    size: tuple[int, int]
+    """Width and height as stored."""
+    orientation: int
+    format: str
+    plain_jpeg: bool = False
+    """In colour or grey, unlike CMYK."""
+    tiff: "Tiff | None" = None
+
+
+def header_in(content: bytes) -> Header:
+    return _within_limit(_quick_header(content) or _parsed(io.BytesIO(content)))
+
+
+def read_header(file: BinaryIO) -> Header:
+    return _within_limit(_parsed(file))
+
+
+def _quick_header(content: bytes) -> Header | None:
+    """For a JPEG without EXIF data, which spares Pillow's parser in Python."""
+    if not content:
+        raise ValueError("the file is empty")
+    if content.startswith(b"\xff\xd8") and not _has_exif(content):
+        with contextlib.suppress(ValueError, KeyError):
+            height, width, colors, _ = simplejpeg.decode_jpeg_header(content)
+            return Header((width, height), 1, "JPEG", colors in ("YCbCr", "Gray", "RGB"))
+    return None
+
+
+def _parsed(file: BinaryIO) -> Header:
+    start = file.read(4)
+    file.seek(0)
+    if start in _TIFF_STARTS:
+        from sslrun.data.tiff import Tiff  # Most data sets can do without the import.
+
+        tiff = Tiff(file)
+        return Header(tiff.size, tiff.orientation, "TIFF", tiff=tiff)
+    image = Image.open(file, formats=FORMATS)
+    if image.format == "PNG" and (exif := _late_exif(file)):
+        image.info.setdefault("exif", exif)
+    # Cameras write MPO: a JPEG with further pictures appended.
+    name = "JPEG" if image.format == "MPO" else str(image.format)
+    return Header(image.size, _orientation(image), name, name == "JPEG" and image.mode in ("RGB", "L"))
+
+
+def _within_limit(header: Header) -> Header:
+    width, height = header.size
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{width} x {height} pixels is above the limit of {MAX_PIXELS:,}")
+    if not width * height:
+        raise ValueError("it has no pixels")
+    return header
+
+
+def _has_exif(jpeg: bytes) -> bool:
+    """Walks the segments before the scan. Anything unusual counts as yes, which leaves the file to Pillow."""
+    start = 2
+    while jpeg[start : start + 2] != b"\xff\xda":
+        if jpeg[start : start + 1] != b"\xff" or jpeg[start + 1 : start + 2] in (b"\xe1", b"\xff"):
+            return True
+        start += 2 + int.from_bytes(jpeg[start + 2 : start + 4], "big")
+    return False
+
+
+def _late_exif(png: BinaryIO) -> bytes:
+    """Pillow's header ends at the pixels, and some writers put this chunk after them."""
+    png.seek(8)
+    while len(start := png.read(8)) == 8 and start[4:].isalpha():
+        length = int.from_bytes(start[:4], "big")
+        if start[4:] == b"eXIf":
+            return png.read(min(length, 2**16))
+        png.seek(length + 4, os.SEEK_CUR)
+    return b""
+
+
+def _orientation(image: Image.Image) -> int:
+    # Without this entry, PNG's getexif would decode the whole image.
+    if "exif" not in image.info:
+        return 1
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, OSError, ValueError):  # Damaged metadata leaves the pixels usable.
+        return 1
+    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
