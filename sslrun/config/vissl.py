@@ -1,17 +1,21 @@
 """Answers an override in VISSL's spelling with ours. It is never applied: the two often count in other units."""
 
-import re
-
 from sslrun.errors import UserError
 
+_SWITCHES = {
+    "MODEL.SHARDED_DDP_SETUP.USE_SDP": "distributed=sharded_ddp",
+    "OPTIMIZER.use_zero": "distributed=sharded_ddp",
+    "MODEL.FSDP_CONFIG.AUTO_SETUP_FSDP": "distributed=fsdp",
+    "OPTIMIZER.use_larc": "optim=lars",
+    "SLURM.USE_SLURM": "the command sslrun submit",
+}
+
 ANSWERS = {
+    **_SWITCHES,
     "DISTRIBUTED.NUM_NODES": "distributed.nnodes={}",
     "DISTRIBUTED.NUM_PROC_PER_NODE": "distributed.nproc={}",
     "MACHINE.DEVICE": "distributed.device=cuda or cpu",
-    "MODEL.SHARDED_DDP_SETUP.USE_SDP": "distributed=sharded_ddp",
-    "OPTIMIZER.use_zero": "distributed=sharded_ddp",
     "MODEL.SHARDED_DDP_SETUP.reduce_buffer_size": "distributed.reduce_buffer_size={}",
-    "MODEL.FSDP_CONFIG.AUTO_SETUP_FSDP": "distributed=fsdp",
     "MODEL.SYNC_BN_CONFIG.CONVERT_BN_TO_SYNC_BN": "distributed.sync_batchnorm={}",
     "MODEL.AMP_PARAMS.USE_AMP": "train.precision=auto, bf16, fp16 or fp32",
     "MODEL.ACTIVATION_CHECKPOINTING.USE_ACTIVATION_CHECKPOINTING": "train.activation_checkpointing={}",
@@ -26,7 +30,6 @@ ANSWERS = {
     "DATA.TRAIN.DATA_LIMIT": "data.fraction, a share and not a count",
     "DATA.NUM_DATALOADER_WORKERS": "data.workers={}",
     "OPTIMIZER.name": "optim=sgd, adamw or lars",
-    "OPTIMIZER.use_larc": "optim=lars",
     "OPTIMIZER.num_epochs": "train.epochs={}",
     "OPTIMIZER.weight_decay": "optim.weight_decay={}",
     "OPTIMIZER.momentum": "optim.momentum={}",
@@ -37,7 +40,6 @@ ANSWERS = {
     "CHECKPOINT.DIR": "run.dir={}",
     "CHECKPOINT.CHECKPOINT_ITER_FREQUENCY": "checkpoint.every_steps={}",
     "CHECKPOINT.CHECKPOINT_FREQUENCY": "checkpoint.every_steps, in steps",
-    "SLURM.USE_SLURM": "the command sslrun submit",
     "SLURM.NAME": "cluster.job_name={}",
     "SLURM.PARTITION": "cluster.partition={}",
     "SLURM.TIME_HOURS": "cluster.time={}:00:00",
@@ -65,8 +67,14 @@ ANSWERS = {
     "SLURM": "the keys under cluster",
 }
 
+_SWITCHED_OFF = {
+    **{(key, "false"): f"leave it out; true would be {answer}" for key, answer in _SWITCHES.items()},
+    ("CHECKPOINT.CHECKPOINT_ITER_FREQUENCY", "-1"): "use checkpoint.every_steps=null",
+}
+"""Values that need an answer of their own."""
+
 _SECTIONS = {key.partition(".")[0] for key in ANSWERS}
-_NEVER = ("every_steps=-1", "every_steps=null")
+_BY_LOWER_CASE = {key.lower(): key for key in ANSWERS}
 
 
 def refuse_vissl_overrides(overrides: list[str]) -> None:
@@ -82,12 +90,9 @@ def refuse_vissl_overrides(overrides: list[str]) -> None:
 def _answer(key: str, value: str) -> str:
     if key.partition("/")[0] == "config":
         return "use recipe=NAME, or loss=NAME model=NAME data=NAME"
-    by_lower = {name.lower(): name for name in ANSWERS}
+    value = {"True": "true", "False": "false"}.get(value, value)
     parts = key.lower().split(".")
-    for name in (".".join(parts[:length]) for length in range(len(parts), 0, -1)):
-        if name in by_lower:
-            answer = ANSWERS[by_lower[name]]
-            if value.lower() == "false" and name == key.lower() and re.fullmatch(r"\w+=\w+|the command .*", answer):
-                return f"leave it out; true would be {answer}"
-            return "use " + answer.format({"True": "true", "False": "false"}.get(value, value)).replace(*_NEVER)
+    for length in range(len(parts), 0, -1):
+        if name := _BY_LOWER_CASE.get(".".join(parts[:length])):
+            return _SWITCHED_OFF.get((name, value.lower()), f"use {ANSWERS[name].format(value)}")
     return "has no counterpart"
