@@ -1,8 +1,24 @@
-"""Writes that survive a crash: a reader finds the old content or the new, never a part."""
+"""Where files can be written, and writes that survive a crash."""
 
+import contextlib
 import errno
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+from sslrun.errors import UserError
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
+def require_writable_folder(key: str, folder: Path) -> None:
+    """It need not exist yet, and is not created."""
+    existing = nearest_existing(folder)
+    if not (os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)):
+        raise UserError(f"{key}: {str(existing)!r} is not a folder that you can write to.\nChoose another {key}.")
 
 
 def flush_to_disk(path: Path) -> None:
@@ -17,11 +33,20 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+@contextlib.contextmanager
+def open_atomically(path: Path) -> Iterator[BinaryIO]:
+    """A reader finds the old content or the new, never a part."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        with open(partial, "wb") as file:
+            yield file
         flush_to_disk(partial)
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with open_atomically(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)

@@ -5,7 +5,6 @@ import fcntl
 import hashlib
 import json
 import logging
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sslrun.errors import UserError
-from sslrun.files import write_atomically
+from sslrun.files import require_writable_folder, write_atomically
 from sslrun.settings import setting
 
 log = logging.getLogger(__name__)
@@ -47,9 +46,7 @@ class RunFolder:
 
     def require_usable(self) -> None:
         """Refuse a place that cannot be written, or where we would overwrite another program's files."""
-        existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
-        if not (os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)):
-            raise UserError(f"run.dir: {str(existing)!r} is not a folder that you can write to.")
+        require_writable_folder("run.dir", self.path)
         if self.was_locked() or "step" in self.status() or any(self.checkpoints.glob("step-*/manifest.json")):
             return
         for entry in (self.config, self.metrics, self.checkpoints, self.skipped, self.log, self._status):

@@ -1,6 +1,5 @@
 """What `evaluate` and `embed` leave: a table on the console, and one file."""
 
-import contextlib
 import json
 import os
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import numpy as np
 
 from sslrun.checkpoint.manifest import FILE_NAME
 from sslrun.errors import UserError
-from sslrun.files import flush_to_disk, write_atomically
+from sslrun.files import nearest_existing, open_atomically, require_writable_folder, write_atomically
 
 FORMAT = 1
 
@@ -32,10 +31,9 @@ def require_writable(key: str, path: Path, is_folder: bool = False) -> None:
     """Before the work, so that none is lost. It creates nothing."""
     if os.path.isdir(path) and not is_folder:
         raise UserError(f"{key}={str(path)!r} is a folder.\nName a file.")
-    start = path if is_folder else path.parent
-    existing = next(folder for folder in (start, *start.parents) if os.path.lexists(folder))
-    if not (os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)):
-        raise UserError(f"{key}: {str(existing)!r} is not a folder that you can write to.\nChoose another {key}.")
+    folder = path if is_folder else path.parent
+    require_writable_folder(key, folder)
+    existing = nearest_existing(folder)
     in_checkpoint = existing.name.startswith("step-") and os.path.exists(existing / FILE_NAME)
     if in_checkpoint or (path.name == "status.json" and os.path.exists(path.with_name("config.yaml"))):
         raise UserError(f"{key}={str(path)!r} would alter a run or its checkpoint.\nChoose another {key}.")
@@ -49,15 +47,8 @@ def write_scores(path: Path, content: dict[str, Any]) -> None:
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
     """Streamed, because the features may fill most of the memory."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(partial, "wb") as file:
-            np.savez(file, format=FORMAT, **arrays)
-        flush_to_disk(partial)
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with open_atomically(path) as file:
+        np.savez(file, format=FORMAT, **arrays)
 
 
 def tables(scores: dict[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """The second half of `sslrun check`: from a trial to the estimates for the real run, and advice."""
 
-import os
 import shutil
 import textwrap
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from sslrun.config.schema import Config
 from sslrun.errors import UserError
+from sslrun.files import nearest_existing
 from sslrun.precision import Precision
 from sslrun.run.check_data import DataFindings
 from sslrun.run.trial import Measurements
@@ -165,8 +165,7 @@ class Report:
         return f"Try {' or '.join(cures)}."
 
     def _free_disk(self) -> int:
-        folder = Path(self.config.run.dir)
-        usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path)))
+        usage = shutil.disk_usage(nearest_existing(Path(self.config.run.dir)))
         return usage.free if usage.total else 2**63  # Some network file systems tell no sizes.
 
 
