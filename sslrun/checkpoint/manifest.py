@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,11 @@ def checkpoint_folders(parent: Path) -> list[Path]:
     """Newest first."""
     folders = [path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(folders, key=lambda path: -int(path.name[5:]))
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """By its content: users copy checkpoints under other names, and other programs write manifests too."""
+    return os.path.exists(folder / FILE_NAME) and any(folder.glob("rank-*.safetensors"))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sslrun.checkpoint.manifest import FILE_NAME
+from sslrun.checkpoint.manifest import is_checkpoint
 from sslrun.errors import UserError
 from sslrun.files import nearest_existing, open_atomically, require_writable_folder, write_atomically
 
@@ -33,9 +33,8 @@ def require_writable(key: str, path: Path, is_folder: bool = False) -> None:
         raise UserError(f"{key}={str(path)!r} is a folder.\nName a file.")
     folder = path if is_folder else path.parent
     require_writable_folder(key, folder)
-    existing = nearest_existing(folder)
-    in_checkpoint = existing.name.startswith("step-") and os.path.exists(existing / FILE_NAME)
-    if in_checkpoint or (path.name == "status.json" and os.path.exists(path.with_name("config.yaml"))):
+    is_status = path.name == "status.json" and os.path.exists(path.with_name("config.yaml"))
+    if is_status or is_checkpoint(nearest_existing(folder)):
         raise UserError(f"{key}={str(path)!r} would alter a run or its checkpoint.\nChoose another {key}.")
 
 

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from sslrun.checkpoint.manifest import FILE_NAME
+from sslrun.checkpoint.manifest import is_checkpoint
 from sslrun.errors import RunError, UserError
 from sslrun.files import flush_to_disk
 from sslrun.interop.config import ExportConfig
@@ -78,7 +78,7 @@ def _format(network: Network, config: ExportConfig) -> str:
 def _require_free(out: Path, network: Network) -> None:
     if out.is_dir():
         raise UserError(f"out={str(out)!r} is a folder.\nName a file.")
-    if any((out.parent / FILE_NAME).exists() for _ in out.parent.glob("rank-*.safetensors")):
+    if is_checkpoint(out.parent):
         raise UserError(f"out={str(out)!r} lies inside a checkpoint.\nChoose another folder.")
     given = network.model.weights
     sources = [Path(given, name) for name in ("", *FILES_OF_A_MODEL_FOLDER)] if given else []
