@@ -106,9 +106,11 @@ def _load_on_all_ranks(choice: NetworkChoice) -> Network:
     """Rank 0 goes first: it makes any download, and picks the checkpoint of a run that may still be training."""
     first = load_network(choice) if comm.rank() == 0 else None
     weights = os.fsdecode(comm.from_first_rank(lambda: os.fsencode((first and first.model.weights) or "")))
-    return first or load_network(
-        dataclasses.replace(choice, run=NetworkRunConfig(weights)) if choice.run.dir else choice
-    )
+    if first is not None:
+        return first
+    if choice.model is None:
+        return load_network(dataclasses.replace(choice, run=NetworkRunConfig(weights)))
+    return load_network(dataclasses.replace(choice, model=dataclasses.replace(choice.model, weights=weights or None)))
 
 
 def _digest(job: Job, network: Network, images: list[Any]) -> str:
