@@ -20,6 +20,7 @@ from sslrun.evaluation.protocols import PROTOCOLS, EmbedConfig, EncodingConfig, 
 from sslrun.interop.config import NetworkChoice
 from sslrun.monitor.config import MonitorConfig
 from sslrun.optim.config import OptimConfig
+from sslrun.plugins import is_plugin
 from sslrun.settings import rules_of
 from sslrun.training.config import TrainConfig
 
@@ -96,6 +97,8 @@ def parse_job(command: str, values: dict[str, Any]) -> Job:
     name, protocol = _take_protocol(command, values.pop("eval", None))
     data, names_images = _take_data(values.pop("data", {}))
     training = {key: values.pop(key, {}) for key in _TRAINING_SECTIONS if isinstance(protocol, FinetuneConfig)}
+    if training:
+        _require_classifier(training["loss"])
     job = Job(
         name,
         protocol,
@@ -130,6 +133,12 @@ def _take_protocol(command: str, section: Any) -> tuple[str, EncodingConfig]:
         folder = absolute_path("eval.dir", protocol.dir)
         protocol.dir = folder and numbered(folder, suffix="")
     return name, protocol
+
+
+def _require_classifier(loss: Any) -> None:
+    name = str(loss.get("name") if isinstance(loss, dict) else loss)
+    if name != "supervised" and not is_plugin(name):
+        raise UserError(f"eval=finetune scores a classifier, and loss={name} trains none.\nLeave out loss.")
 
 
 def _take_data(section: Any) -> tuple[DataConfig, bool]:

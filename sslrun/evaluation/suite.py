@@ -132,8 +132,8 @@ class Suite:
 
     def classifier(self) -> Scores:
         """For an encoder whose outputs are the logits of the classes."""
-        logits, labels = self._labelled("val")
-        return on_first_rank("Scoring", lambda _: accuracies(places_of(labels, logits), labels, logits.shape[1]))
+        (logits, labels), classes = self._labelled("val"), len(self.splits.train.classes)
+        return on_first_rank("Scoring", lambda _: accuracies(places_of(labels, logits), labels, classes))
 
     def source(self, config: EmbedConfig) -> Source:
         if (source := getattr(self.splits, config.split)) is None:

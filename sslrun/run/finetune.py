@@ -59,7 +59,8 @@ def finetune(job: Job, network: Network, suite: Suite, folder: Path) -> dict[str
     method = build_method(config, resumed=True)
     method.load_state_dict({name: reader.read(f"model/{name}") for name in method.state_dict()})
     classifier = nn.Sequential(method.backbone, method.get_submodule("head"))
-    suite.encoder = dataclasses.replace(encoder, network=classifier, width=len(plan.splits.train.classes))
+    outputs = getattr(config.loss, "classes", None) or len(plan.splits.train.classes)
+    suite.encoder = dataclasses.replace(encoder, network=classifier, width=outputs)
     return {"steps": manifest["step"], "dir": str(folder)}
 
 
