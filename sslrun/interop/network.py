@@ -1,6 +1,7 @@
 """The network that `evaluate`, `embed`, `export` and the Python API work on."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
 import os
@@ -35,8 +36,9 @@ class Network:
     step: int | None
     """Of a run's checkpoint."""
 
+    @functools.cached_property
     def checksum(self) -> str:
-        """Of the tensors, because another network may have taken the place of a file."""
+        """Of the tensors as loaded, because another network may have taken the place of a file."""
         digest = hashlib.sha256()
         for tensor in self.backbone.state_dict().values():
             digest.update(tensor.cpu().numpy().tobytes())

@@ -68,11 +68,11 @@ def _require_same_start(network: Network, folder: RunFolder) -> None:
     """A run continues whatever has become of `model.weights`, and would report another network's score."""
 
     def differs() -> bytes:
-        record, checksum = folder.path / "started_from.sha256", network.checksum()
+        record = folder.path / "started_from.sha256"
         if checkpoint_folders(folder.checkpoints):
-            return b"differs" if record.exists() and record.read_text() != checksum else b""
+            return b"differs" if record.exists() and record.read_text() != network.checksum else b""
         folder.path.mkdir(parents=True, exist_ok=True)
-        write_atomically(record, checksum)
+        write_atomically(record, network.checksum)
         return b""
 
     if comm.from_first_rank(differs):

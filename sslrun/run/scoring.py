@@ -116,7 +116,7 @@ def _load_on_all_ranks(choice: NetworkChoice) -> Network:
 def _digest(job: Job, network: Network, images: list[Any]) -> str:
     protocol = {key: value for key, value in dataclasses.asdict(job.eval).items() if key not in _WITHOUT_EFFECT}
     settings = [job.name, protocol, images, job.views, job.precision, job.seed, dataclasses.asdict(network.model)]
-    settings += [job.decisive_training(), network.checksum()]
+    settings += [job.decisive_training(), network.checksum]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     return comm.from_first_rank(digest.digest).hex()[:8]
 
