@@ -38,14 +38,22 @@ def meeting_point(place: Place) -> tuple[str, int]:
     """The address and port of rank 0's store."""
     env = os.environ
     if "MASTER_ADDR" in env and "MASTER_PORT" in env:
-        return env["MASTER_ADDR"], int(env["MASTER_PORT"])
+        return env["MASTER_ADDR"], _master_port()
     if "SLURM_STEP_ID" not in env:
         raise UserError("RANK and WORLD_SIZE are set, so MASTER_ADDR and MASTER_PORT are needed too.")
     # Below the range of outgoing connections, and different for jobs that share a node.
-    port = int(env.get("MASTER_PORT", 20000 + (int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])) % 10000))
+    of_the_step = 20000 + (int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])) % 10000
+    port = _master_port() if "MASTER_PORT" in env else of_the_step
     if place.local_size == place.world_size:
         return "127.0.0.1", port
     return env.get("MASTER_ADDR") or _address_of_first_node(), port
+
+
+def _master_port() -> int:
+    port = os.environ["MASTER_PORT"]
+    if not (port.strip().isdecimal() and int(port) < 2**16):
+        raise UserError(f"MASTER_PORT={port!r} is not a port.\nSet it to one number, such as 29500, on all nodes.")
+    return int(port)
 
 
 def _address_of_first_node() -> str:
