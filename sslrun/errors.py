@@ -26,3 +26,8 @@ def not_an_option(key: str, value: object, options: Iterable[str]) -> UserError:
     options = list(options)
     hint = did_you_mean(str(value), options)
     return UserError(f"{key}={value} is not an option.{hint}\nThe options are: {', '.join(options)}.")
+
+
+def brief(error: BaseException) -> str:
+    """Another program's error, to be quoted in ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -14,7 +14,7 @@ import numpy as np
 from sslrun.data import paths
 from sslrun.data.arrays import ArraySource
 from sslrun.data.config import DataConfig
-from sslrun.errors import UserError, not_an_option
+from sslrun.errors import UserError, brief, not_an_option
 
 
 class _Kind(NamedTuple):
@@ -62,7 +62,7 @@ class TorchvisionSet:
                     self._dataset(split, download=True)
             except (OSError, RuntimeError) as error:
                 raise UserError(
-                    f"Could not download {self._name} into {self._root!r}: {' '.join(str(error).split())}\n"
+                    f"Could not download {self._name} into {self._root!r}: {brief(error)}\n"
                     "Run `sslrun check` with the same data keys on a machine that has internet access."
                 ) from None
 

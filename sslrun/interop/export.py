@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sslrun.checkpoint.manifest import is_checkpoint
-from sslrun.errors import RunError, UserError
+from sslrun.errors import RunError, UserError, brief
 from sslrun.files import flush_to_disk
 from sslrun.interop.config import ExportConfig
 from sslrun.interop.loader_code import formats_of, library_code, onnx_code, twin_in
@@ -25,7 +25,6 @@ from sslrun.interop.loading import FILES_OF_A_MODEL_FOLDER
 from sslrun.interop.network import Network
 from sslrun.interop.sidecar import FORMAT, sidecar_path
 from sslrun.models.libraries import import_timm
-from sslrun.models.trial import brief
 
 _TOLERANCE = 1e-4
 """As a share of the largest feature."""

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from sslrun.errors import UserError
+from sslrun.errors import UserError, brief
 from sslrun.interop.preprocessing import Preprocessing
 from sslrun.interop.weights import Weights
 from sslrun.models.config import LibraryConfig, ModelConfig, ResNetConfig
-from sslrun.models.trial import brief
 
 
 def download(model: ModelConfig, image_size: int | None) -> Weights:

@@ -8,10 +8,9 @@ from typing import Any
 import torchvision
 from torch import nn
 
-from sslrun.errors import UserError, did_you_mean
+from sslrun.errors import UserError, brief, did_you_mean
 from sslrun.models.config import LibraryConfig
 from sslrun.models.resnet import shrink_stem
-from sslrun.models.trial import brief
 from sslrun.models.wrapped import Wrapped
 
 _UNFIT_IN_TORCHVISION = ("alexnet", "googlenet", "inception", "mnasnet", "squeezenet", "vgg")

@@ -4,14 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sslrun.errors import UserError
+from sslrun.errors import UserError, brief
 from sslrun.models.backbone import Backbone
 from sslrun.models.batchnorm import batch_norms
-
-
-def brief(error: BaseException) -> str:
-    """Another program's error, to be quoted in ours."""
-    return " ".join(str(error).split())[:300] or type(error).__name__
 
 
 def try_side(backbone: Backbone, side: int, source: str, cure: str) -> None:
