@@ -98,3 +98,18 @@ def _joined(tensors: Tensors, wanted: Collection[str]) -> Tensors:
         if ".qkv." in name and all(part in tensors for part in parts):
             tensors[name] = torch.cat([tensors.pop(part) for part in parts])
     return tensors
+
+
+def stem_of(tensors: Tensors) -> str | None:
+    """A ResNet's `model.stem`."""
+    return {3: "small", 7: "standard"}.get(_kernel(tensors, r"(?<!\d\.)conv1"))
+
+
+def patch_size_of(tensors: Tensors) -> int | None:
+    return _kernel(tensors, r"(patch_embed\.proj|patch_embeddings\.projection)") or None
+
+
+def _kernel(tensors: Tensors, layer: str) -> int:
+    """The side of the convolution's kernel, or 0 if there is none."""
+    kernels = (tensor for name, tensor in tensors.items() if re.search(rf"\b{layer}\.weight$", name))
+    return next((kernel.shape[-1] for kernel in kernels if kernel.ndim == 4), 0)
