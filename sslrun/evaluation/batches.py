@@ -30,6 +30,10 @@ class FixedBatches:
     batch_size: int
     seed: int
 
+    @property
+    def largest(self) -> int:
+        return min(self.batch_size, len(self.indices))
+
     def __len__(self) -> int:
         return math.ceil(len(self.indices) / self.batch_size)
 
@@ -53,7 +57,7 @@ class Encoder:
         batches = loader.centered(plan, numbers) if features_only else loader.augmented(plan, numbers, replace=False)
         filler = loader.blank(centered=features_only)
         # Under FSDP a forward is a collective, so every rank makes this many for every batch.
-        forwards = math.ceil(min(plan.batch_size, len(plan.indices)) / self.pass_size)
+        forwards = math.ceil(plan.largest / self.pass_size)
         with contextlib.closing(batches):
             for turn in range(math.ceil(len(plan) / comm.world_size())):
                 between_batches()

@@ -7,7 +7,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,6 +23,14 @@ from sslrun.errors import UserError
 from sslrun.evaluation.batches import FixedBatches
 from sslrun.evaluation.lockstep import agree, progress
 from sslrun.precision import Precision
+
+
+class Batches(Plan, Protocol):
+    def __len__(self) -> int: ...
+
+    @property
+    def largest(self) -> int:
+        """No batch has more images."""
 
 
 class Encoded(NamedTuple):
@@ -54,9 +62,7 @@ class FrozenEncoder:
         rows = len(indices) if comm.rank() == 0 else 0
         readable, features, filled = np.empty(rows, np.int64), torch.empty(rows, self.width), 0
         plan = FixedBatches(indices, self.batch_size, 0)
-        for part in self.stream(
-            source, plan, len(plan), min(self.batch_size, len(indices)), f"Encoding {len(indices):,} {what}"
-        ):
+        for part in self.stream(source, plan, f"Encoding {len(indices):,} {what}"):
             place = slice(filled, filled := filled + len(part.indices))
             readable[place], features[place] = part
         if comm.rank() == 0 and not filled:
@@ -64,46 +70,33 @@ class FrozenEncoder:
             raise UserError(f"None of the {what} is readable, such as {name!r}: {self.skipped[name]}.")
         return Encoded(readable[:filled], features[:filled])
 
-    def stream(
-        self, source: Source, plan: Plan, batches: int, largest: int, title: str, views: ViewsConfig | None = None
-    ) -> Iterator[Encoded]:
-        """On rank 0 each batch in turn, which has at most `largest` images; elsewhere nothing."""
-        for number, batch in self._turns(source, plan, batches, largest, title, views, unreadable={}):
-            yield from self._gathered(self._encode(batch, source), largest)[: batches - number]
+    def stream(self, source: Source, plan: Batches, title: str, views: ViewsConfig | None = None) -> Iterator[Encoded]:
+        """On rank 0 each batch in turn; elsewhere nothing. Without `views`, of centre crops."""
+        loader = self._loader(source, plan, views)
+        for first, batch in _turns(loader, plan, title, augmented=views is not None):
+            yield from self._gathered(self._encode(batch, source), plan.largest)[: len(plan) - first]
+        self._note_skipped(loader)
 
     def unreadable(self, source: Source, indices: np.ndarray) -> dict[int, str]:
         """Decodes the images without encoding them, and tells every rank which ones fail."""
-        found: dict[int, str] = {}
-        plan, title = FixedBatches(indices, self.batch_size, 0), f"Checking {len(indices):,} images"
-        for _ in self._turns(source, plan, len(plan), self.batch_size, title, None, found):
+        plan = FixedBatches(indices, self.batch_size, 0)
+        loader = self._loader(source, plan, None)
+        for _ in _turns(loader, plan, f"Checking {len(indices):,} images", augmented=False):
             pass
-        return found
+        return self._note_skipped(loader)
 
-    def _turns(
-        self,
-        source: Source,
-        plan: Plan,
-        batches: int,
-        largest: int,
-        title: str,
-        views: ViewsConfig | None,
-        unreadable: dict[int, str],
-    ) -> Iterator[tuple[int, Batch | None]]:
-        """The number of rank 0's batch, and this rank's batch if one is left for it."""
+    def _loader(self, source: Source, plan: Batches, views: ViewsConfig | None) -> Loader:
         workers = self.data.workers
         if workers is None:
-            workers = default_workers(source, self.cores, self.precision.device, 3 * self.data.size**2 * largest)
-        loader = Loader(source, self.data, views or ViewsConfig(), self.precision, workers)
-        numbers = range(comm.rank(), batches, comm.world_size())
-        own = loader.augmented(plan, numbers, replace=False) if views else loader.centered(plan, numbers)
-        with contextlib.closing(own), progress(title) as advance:
-            for first in range(0, batches, comm.world_size()):
-                advance(first / batches)
-                agree()
-                yield first, next(own, None)
+            workers = default_workers(source, self.cores, self.precision.device, 3 * self.data.size**2 * plan.largest)
+        return Loader(source, self.data, views or ViewsConfig(), self.precision, workers)
+
+    def _note_skipped(self, loader: Loader) -> dict[int, str]:
+        """Returns those of all ranks, by index."""
         texts = comm.gather_text(json.dumps(list(loader.skipped.items())))
-        unreadable.update(sorted((index, reason) for text in texts for index, reason in json.loads(text)))
-        self.skipped |= {source.name(index): reason for index, reason in unreadable.items()}
+        unreadable = dict(sorted((index, reason) for text in texts for index, reason in json.loads(text)))
+        self.skipped |= {loader.source.name(index): reason for index, reason in unreadable.items()}
+        return unreadable
 
     def _encode(self, batch: Batch | None, source: Source) -> Encoded:
         if not batch:
@@ -122,6 +115,17 @@ class FrozenEncoder:
         indices[: len(own.indices)], features[: len(own.indices)] = torch.from_numpy(own.indices), own.features
         parts = zip(_to_first_rank(indices), _to_first_rank(features), strict=True)
         return [Encoded(numbers[numbers >= 0].numpy(), rows[numbers >= 0]) for numbers, rows in parts]
+
+
+def _turns(loader: Loader, plan: Batches, title: str, augmented: bool) -> Iterator[tuple[int, Batch | None]]:
+    """The number of rank 0's batch, and this rank's batch if one is left for it."""
+    numbers = range(comm.rank(), len(plan), comm.world_size())
+    own = loader.augmented(plan, numbers, replace=False) if augmented else loader.centered(plan, numbers)
+    with contextlib.closing(own), progress(title) as advance:
+        for first in range(0, len(plan), comm.world_size()):
+            advance(first / len(plan))
+            agree()
+            yield first, next(own, None)
 
 
 def _to_first_rank(tensor: Tensor) -> list[Tensor]:

@@ -18,6 +18,7 @@ from sslrun.data.subset import places_in_class
 from sslrun.errors import UserError
 from sslrun.evaluation.labelled import Advance, Labelled, accuracies, percent, places_of, unwatched
 from sslrun.evaluation.protocols import LinearConfig
+from sslrun.schedules import cosine
 from sslrun.seeding import Stream, derive, shuffled
 
 _MOMENTUM = 0.9
@@ -40,6 +41,10 @@ class Epochs:
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.indices) / self.config.probe_batch_size)
+
+    @property
+    def largest(self) -> int:
+        return min(self.config.probe_batch_size, len(self.indices))
 
     def __len__(self) -> int:
         epochs = self.config.epochs or max(30, math.ceil(_FEWEST_STEPS / self.steps_per_epoch))
@@ -103,7 +108,7 @@ class LinearProbe:
         errors = F.hardshrink(errors, 1e-12)
         self._velocity.flatten(0, 2).addmm_(errors.flatten(0, 2), inputs, beta=_MOMENTUM, alpha=1 / len(rows))
         self._velocity.addcmul_(self._weights, self.condition.penalties, value=self._weight_decay)
-        decay = (1 + math.cos(math.pi * share_done)) / 2
+        decay = cosine(1, 0, share_done)
         self._weights.addcmul_(self._velocity, self._rates[:, None, None], value=-decay)
 
     def scores(self, test: Labelled) -> dict[str, Any]:

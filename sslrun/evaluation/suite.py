@@ -78,9 +78,8 @@ class Suite:
         readable = np.frombuffer(comm.from_first_rank(readable.tobytes), np.int64)
         steps = Epochs(readable, config, self.seed)
         probe = LinearProbe(train, config, self.seed) if comm.rank() == 0 else None
-        largest, title = min(config.probe_batch_size, len(readable)), f"Probing for {len(steps):,} steps"
         source = cached_if_small(self.splits.train, self.encoder.data.cache_mb * 2**20, self.encoder.data.size)
-        batches = self.encoder.stream(source, steps, len(steps), largest, title, self.views)
+        batches = self.encoder.stream(source, steps, f"Probing for {len(steps):,} steps", self.views)
         for step, (indices, features) in enumerate(batches):
             if probe and len(indices):
                 inputs = probe.condition(features.to(train.features.device))
