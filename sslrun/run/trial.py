@@ -5,7 +5,6 @@ import dataclasses
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,17 +17,18 @@ from sslrun.config.schema import Config
 from sslrun.data.batch import Batch
 from sslrun.data.loader import Loader
 from sslrun.data.sampler import StepSampler
-from sslrun.data.source import NO_LABEL
 from sslrun.data.splits import Splits
-from sslrun.errors import RunError, UserError
-from sslrun.evaluation.batches import Encoder, FixedBatches
+from sslrun.errors import UserError
+from sslrun.evaluation.batches import Encoder
+from sslrun.evaluation.lockstep import agree
 from sslrun.hardware import peak_memory_bytes
 from sslrun.monitor.speed import Speedometer
 from sslrun.precision import Precision
-from sslrun.processes import control
 from sslrun.run.footprint import Footprint
+from sslrun.run.ladder import Cost, Ladder
 from sslrun.run.method import build_learner
 from sslrun.run.rank import build_loader, choose_kernels
+from sslrun.run.timing import review_seconds, seconds_each, slowest
 from sslrun.run.watch import best_metric, build_watch
 from sslrun.schedules import Progress
 
@@ -62,12 +62,6 @@ class Measurements:
     """The images in a pass that would fit in memory, if the configured pass does not."""
 
 
-class _Rung(NamedTuple):
-    images: int
-    seconds: float
-    peak: float
-
-
 class Trial:
     def __init__(self, config: Config, splits: Splits, schedule: Progress, precision: Precision, cores: int) -> None:
         """`schedule` is the real run's, at its start."""
@@ -85,29 +79,35 @@ class Trial:
         self._steps = 0
 
     def run(self, seconds: float, capacity: int) -> Measurements:
+        ladder = self._empty_ladder()
         # A GPU refuses cleanly what does not fit, where a host would start to kill processes.
-        rungs = self._climb(capacity) if self._precision.device.type == "cpu" else []
-        whole = self._whole_step(rungs) if len(rungs) > 1 else None
+        if self._precision.device.type == "cpu":
+            self._climb(ladder, capacity)
+        whole = ladder.whole_step(self._pass_size) if ladder.predicts else None
         if whole is None or (whole.peak < capacity and whole.seconds < LONGEST_STEP_S):
             paces = [self._pace(side, seconds / len(self._sides)) for side in sorted(self._sides)]
             review_s, scaled_from = self._review_seconds(self._pass_size), None
             peak = self._peak_with_a_checkpoint()
         else:
             paces = [self._scaled_pace(side, whole.seconds) for side in sorted(self._sides)]
-            review_s, scaled_from, peak = self._review_seconds(rungs[-1].images), rungs[-1].images, int(whole.peak)
+            scaled_from, peak = ladder.rungs[-1].images, int(whole.peak)
+            review_s = self._review_seconds(scaled_from)
         weights = [self._sides[side] for side in sorted(self._sides)]
         pace = Pace(*np.average(paces, axis=0, weights=weights).tolist())
-        fitting = self._fitting_pass(rungs, capacity) if scaled_from and peak >= capacity else None
+        fitting = ladder.fitting_pass(self._pass_size, capacity) if scaled_from and peak >= capacity else None
         footprint = Footprint.of(self._learner)
         return Measurements(pace, review_s, peak, footprint, self._loaders[0].workers, scaled_from, fitting)
 
-    def _climb(self, capacity: int) -> list[_Rung]:
+    def _empty_ladder(self) -> Ladder:
+        view_bytes = self._pixels(max(self._sides)) * 3 * (1 + self._precision.dtype.itemsize)
+        return Ladder(self._share, view_bytes, self._learner.method.couples_samples)
+
+    def _climb(self, ladder: Ladder, capacity: int) -> None:
         """Ever larger single passes, for as long as the next promises to be safe and quick."""
-        rungs: list[_Rung] = []
-        loader, images = self._loader(max(self._sides)), 4
+        rungs, loader, images = ladder.rungs, self._loader(max(self._sides)), 4
         while images <= self._pass_size and images < self._share:
-            if len(rungs) > 1:
-                expected = _extended(rungs, images)
+            if ladder.predicts:
+                expected = ladder.one_pass(images)
                 if expected.peak > capacity / 2 or expected.seconds > LONGEST_STEP_S / 4:
                     break
             (batch,) = loader.augmented(self._sampler(images), [0], True, len(_ENDLESS))
@@ -116,21 +116,8 @@ class Trial:
                     self._step(batch)
                 start = time.perf_counter()
                 self._step(batch)
-            rungs.append(_Rung(images, _slowest(time.perf_counter() - start), self._peak()))
+            rungs.append(Cost(images, slowest(time.perf_counter() - start), self._peak()))
             images *= 2 if rungs[-1].seconds > 1 or (images == 4 and self._pass_size < 16) else 4
-        return rungs
-
-    def _whole_step(self, rungs: list[_Rung], pass_size: int | None = None) -> _Rung:
-        pass_size = pass_size or self._pass_size
-        one, passes = _extended(rungs, pass_size), self._share // pass_size
-        # Gradient caching adds a forward pass, which is about a third of the work.
-        seconds = one.seconds * passes * (4 / 3 if passes > 1 and self._learner.method.couples_samples else 1)
-        views = (self._share - pass_size) * self._pixels(max(self._sides)) * 3 * (1 + self._precision.dtype.itemsize)
-        return _Rung(self._share, seconds, one.peak + views)
-
-    def _fitting_pass(self, rungs: list[_Rung], capacity: int) -> int | None:
-        divisors = (size for size in range(self._pass_size, 1, -1) if self._share % size == 0)
-        return next((size for size in divisors if self._whole_step(rungs, size).peak < 0.8 * capacity), None)
 
     def _pace(self, side: int, seconds: float) -> Pace:
         loader, speed = self._loader(side), Speedometer(self._precision.device)
@@ -150,11 +137,11 @@ class Trial:
         step, waiting = 1 / figures["speed/images_per_s"], figures["speed/data_wait"]
         # Workers had batches ready from the warm-up, which would hide that they cannot keep up.
         loading = self._loading_seconds(side) if loader.workers else step * waiting
-        return Pace(*map(_slowest, (max(step, loading), step * (1 - waiting), loading)))
+        return Pace(*map(slowest, (max(step, loading), step * (1 - waiting), loading)))
 
     def _scaled_pace(self, side: int, largest_seconds: float) -> Pace:
         model = largest_seconds * self._pixels(side) / self._pixels(max(self._sides))
-        loading = _slowest(self._loading_seconds(side))
+        loading = slowest(self._loading_seconds(side))
         return Pace(model + loading, model, loading)
 
     def _loading_seconds(self, side: int) -> float:
@@ -164,36 +151,11 @@ class Trial:
         # Other images than before, which the system has cached.
         sampler = dataclasses.replace(self._sampler(images), seed=self._config.seed ^ 1)
         batches = loader.augmented(sampler, range(6 * wave), True, len(_ENDLESS))
-        return self._seconds_each(batches, warm_up=2 * wave) * self._share / images
+        return seconds_each(batches, self._precision.device, warm_up=2 * wave) * self._share / images
 
     def _review_seconds(self, pass_size: int) -> float:
-        """Times both kinds of pass that a review makes, and counts the images that go through each."""
-        config, train, val = self._config, self._splits.train, self._loaders[-1].source
-        plain = min(config.monitor.images, len(val)) if self._watch.inspector else 0
-        augmented = len(val) if self._watch.validator else 0
-        if self._watch.validator and self._watch.validator.has_labels:
-            plain += min(config.eval.bank_size, int((train.labels != NO_LABEL).sum()))
-            plain += int((val.labels != NO_LABEL).sum())
-        counts = {True: plain, False: augmented}
-        return sum(count * self._seconds_an_image(kind, pass_size) for kind, count in counts.items() if count)
-
-    def _seconds_an_image(self, features_only: bool, pass_size: int) -> float:
-        ranks, encoder = comm.world_size(), Encoder(self._learner.engine, pass_size)
-        size, source = min(self._config.eval.batch_size, pass_size), self._loaders[-1].source
-        plan = FixedBatches(np.arange(3 * ranks * size) % len(source), size, self._config.seed)
-        with self._learner.engine.evaluation():
-            outputs = encoder.outputs(self._loaders[-1], plan, features_only, self._agree)
-            return _slowest(self._seconds_each(outputs, warm_up=1) / (ranks * size))
-
-    def _seconds_each(self, items: Iterable[object], warm_up: int) -> float:
-        times = []
-        for _ in items:
-            control.beat()
-            if self._precision.device.type == "cuda":
-                torch.cuda.synchronize(self._precision.device)
-            times.append(time.perf_counter())
-        timed = times[warm_up - 1 :]
-        return (timed[-1] - timed[0]) / (len(timed) - 1) if len(timed) > 1 else 0.0
+        encoder = Encoder(self._learner.engine, pass_size)
+        return review_seconds(self._config, self._watch, encoder, self._splits.train, self._loaders[-1])
 
     def _peak_with_a_checkpoint(self) -> int:
         """A save first copies the state to the host."""
@@ -215,12 +177,7 @@ class Trial:
                 f"The loss is not finite after {self._steps} steps.\n"
                 "Try a lower optim.lr, optim.clip_norm=1, or train.precision=fp32."
             )
-        self._agree()
-
-    def _agree(self) -> None:
-        control.beat()
-        if any(comm.largest(control.signal)):
-            raise RunError("Stopped by a signal.")
+        agree()
 
     def _loader(self, side: int) -> Loader:
         views = dataclasses.replace(self._config.views, stages=[side])
@@ -236,15 +193,3 @@ class Trial:
 
     def _peak(self) -> int:
         return comm.largest(peak_memory_bytes(self._precision.device))[0]
-
-
-def _extended(rungs: list[_Rung], images: int) -> _Rung:
-    """Along the line through the last two. Noise must not make more images look cheaper."""
-    before, last = rungs[-2:]
-    reach = (images - last.images) / (last.images - before.images)
-    seconds = last.seconds + reach * max(last.seconds - before.seconds, last.seconds / 4)
-    return _Rung(images, seconds, last.peak + reach * (last.peak - before.peak))
-
-
-def _slowest(seconds: float) -> float:
-    return comm.largest(round(seconds * 1e9))[0] / 1e9

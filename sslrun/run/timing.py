@@ -1,0 +1,52 @@
+"""Times what a trial does besides its steps. All ranks call these together."""
+
+import time
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from sslrun import comm
+from sslrun.config.schema import Config
+from sslrun.data.loader import Loader
+from sslrun.data.source import NO_LABEL, Source
+from sslrun.evaluation.batches import Encoder, FixedBatches
+from sslrun.evaluation.lockstep import agree
+from sslrun.processes import control
+from sslrun.training.watch import Watch
+
+
+def review_seconds(config: Config, watch: Watch, encoder: Encoder, train: Source, reviewed: Loader) -> float:
+    """Times both kinds of pass that a review makes, and counts the images that go through each."""
+    val = reviewed.source
+    plain = min(config.monitor.images, len(val)) if watch.inspector else 0
+    augmented = len(val) if watch.validator else 0
+    if watch.validator and watch.validator.has_labels:
+        plain += min(config.eval.bank_size, int((train.labels != NO_LABEL).sum()))
+        plain += int((val.labels != NO_LABEL).sum())
+    ranks, size = comm.world_size(), min(config.eval.batch_size, encoder.pass_size)
+    plan = FixedBatches(np.arange(3 * ranks * size) % len(val), size, config.seed)
+
+    def seconds_for(images: int, features_only: bool) -> float:
+        if not images:
+            return 0.0
+        with encoder.engine.evaluation():
+            outputs = encoder.outputs(reviewed, plan, features_only, agree)
+            return images * slowest(seconds_each(outputs, encoder.engine.precision.device, warm_up=1) / (ranks * size))
+
+    return seconds_for(plain, features_only=True) + seconds_for(augmented, features_only=False)
+
+
+def seconds_each(items: Iterable[object], device: torch.device, warm_up: int) -> float:
+    times = []
+    for _ in items:
+        control.beat()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter())
+    timed = times[warm_up - 1 :]
+    return (timed[-1] - timed[0]) / (len(timed) - 1) if len(timed) > 1 else 0.0
+
+
+def slowest(seconds: float) -> float:
+    return comm.largest(round(seconds * 1e9))[0] / 1e9
