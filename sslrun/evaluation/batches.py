@@ -15,7 +15,6 @@ from sslrun.data.loader import Loader
 from sslrun.data.sampler import Samples, samples_at
 from sslrun.engines.base import Engine
 from sslrun.methods.base import Outputs, concatenate
-from sslrun.seeding import Stream, derive, shuffled
 
 _VALIDATION_EPOCH = -1
 """Validation always draws the same views."""
@@ -31,17 +30,16 @@ class FixedBatches:
     batch_size: int
     seed: int
 
+    @property
+    def largest(self) -> int:
+        return min(self.batch_size, len(self.indices))
+
     def __len__(self) -> int:
         return math.ceil(len(self.indices) / self.batch_size)
 
     def __getitem__(self, number: int) -> Samples:
         start = number * self.batch_size
         return samples_at(self.indices[start : start + self.batch_size], self.seed, _VALIDATION_EPOCH)
-
-
-def sample_of(count: int, most: int, seed: int, stream: Stream) -> np.ndarray:
-    """At most `most` of range(count), rising."""
-    return np.sort(shuffled(np.arange(min(most, count)), count, derive(seed, stream)))
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Encoder:
         batches = loader.centered(plan, numbers) if features_only else loader.augmented(plan, numbers, replace=False)
         filler = loader.blank(centered=features_only)
         # Under FSDP a forward is a collective, so every rank makes this many for every batch.
-        forwards = math.ceil(min(plan.batch_size, len(plan.indices)) / self.pass_size)
+        forwards = math.ceil(plan.largest / self.pass_size)
         with contextlib.closing(batches):
             for turn in range(math.ceil(len(plan) / comm.world_size())):
                 between_batches()

@@ -12,9 +12,9 @@ from sslrun.data.cache import cached_if_small
 from sslrun.data.config import ViewsConfig
 from sslrun.data.source import NO_LABEL, Source
 from sslrun.data.splits import Splits
+from sslrun.data.subset import sample_of
 from sslrun.errors import UserError
 from sslrun.evaluation import health
-from sslrun.evaluation.batches import sample_of
 from sslrun.evaluation.frozen import Encoded, FrozenEncoder
 from sslrun.evaluation.knn import knn_scores
 from sslrun.evaluation.labelled import Labelled, accuracies, places_of
@@ -78,9 +78,8 @@ class Suite:
         readable = np.frombuffer(comm.from_first_rank(readable.tobytes), np.int64)
         steps = Epochs(readable, config, self.seed)
         probe = LinearProbe(train, config, self.seed) if comm.rank() == 0 else None
-        largest, title = min(config.probe_batch_size, len(readable)), f"Probing for {len(steps):,} steps"
         source = cached_if_small(self.splits.train, self.encoder.data.cache_mb * 2**20, self.encoder.data.size)
-        batches = self.encoder.stream(source, steps, len(steps), largest, title, self.views)
+        batches = self.encoder.stream(source, steps, f"Probing for {len(steps):,} steps", self.views)
         for step, (indices, features) in enumerate(batches):
             if probe and len(indices):
                 inputs = probe.condition(features.to(train.features.device))
@@ -132,8 +131,8 @@ class Suite:
 
     def classifier(self) -> Scores:
         """For an encoder whose outputs are the logits of the classes."""
-        logits, labels = self._labelled("val")
-        return on_first_rank("Scoring", lambda _: accuracies(places_of(labels, logits), labels, logits.shape[1]))
+        (logits, labels), classes = self._labelled("val"), len(self.splits.train.classes)
+        return on_first_rank("Scoring", lambda _: accuracies(places_of(labels, logits), labels, classes))
 
     def source(self, config: EmbedConfig) -> Source:
         if (source := getattr(self.splits, config.split)) is None:
