@@ -78,7 +78,8 @@ def speed(job: Job, window: Window) -> dict[str, float]:
     spt.make_it_fast(verbose=False)
     views = {f"{'global' if number < 2 else 'local'}_{number}": _view(job, number) for number in range(len(job.sizes))}
     images, module, timer = job.images(), _module(job), _Timer(job, window)
-    dataset = spt.data.FromTorchDataset(images, ["image", "label"], transforms.MultiViewTransform(views))
+    transform = transforms.MultiViewTransform(views if job.config["loss"]["name"] == "dino" else list(views.values()))
+    dataset = spt.data.FromTorchDataset(images, ["image", "label"], transform)
     lightning.Trainer(
         accelerator=job.device,
         devices=1,
