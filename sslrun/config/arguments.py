@@ -6,6 +6,7 @@ import re
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from sslrun.config.parse import common_keys
 from sslrun.config.schema import PATH_KEYS, TEXT_KEYS, escape_interpolations
 from sslrun.config.vissl import refuse_vissl_overrides
 from sslrun.errors import UserError
@@ -23,6 +24,10 @@ _FLAGS_WITH_VALUE = {
     "--config-dir",
     "-cd",
 }
+_LONG_FLAGS = (
+    *(flag for flag in _FLAGS_WITH_VALUE if flag.startswith("--")),
+    *("--help", "--hydra-help", "--version", "--resolve", "--run", "--multirun", "--shell-completion", "--info"),
+)
 _CLUSTER_TEXT = (
     "job_name",
     "partition",
@@ -51,8 +56,8 @@ def hydra_arguments(arguments: list[str], sweep_folder: str = "${run.dir}") -> l
     flags, overrides = [], []
     sweeping = bool({"--multirun", "-m"} & set(arguments))
     for previous, argument in zip(["", *arguments], arguments, strict=False):
-        if argument.startswith("--e"):
-            raise UserError("--experimental-rerun would load a pickle. Run the same command again instead.")
+        if argument.startswith("--"):
+            _require_known(argument.partition("=")[0])
         if (
             argument.startswith("-")
             or previous in _FLAGS_WITH_VALUE
@@ -74,6 +79,18 @@ def hydra_arguments(arguments: list[str], sweep_folder: str = "${run.dir}") -> l
     settings = [f"{key}={value}" for key, value in defaults.items() if key not in given]
     # argparse wants the overrides in one run.
     return [*settings, *overrides, *flags]
+
+
+def _require_known(flag: str) -> None:
+    """argparse takes any unambiguous start of a flag."""
+    if any(known.startswith(flag) for known in _LONG_FLAGS):
+        return
+    if "--experimental-rerun".startswith(flag):
+        raise UserError("--experimental-rerun would load a pickle. Run the same command again instead.")
+    name = flag.lstrip("-").replace("-", "_")
+    meant = (key for key in common_keys() if name in (key, key.replace(".", "_"), key.partition(".")[2]))
+    examples = " or ".join(f"{key}=VALUE" for key in meant) or "train.epochs=10 or model=resnet18"
+    raise UserError(f"{flag} is not a flag.\nSettings are written without dashes, as {examples}. --help lists them.")
 
 
 def _as_text(override: str, sweeping: bool) -> str:
