@@ -73,7 +73,7 @@ def sbatch_script(config: Config, cluster: ClusterConfig, frozen_config: Path) -
             f"cluster.time={cluster.time} leaves no time before cluster.signal_before_s={cluster.signal_before_s}.\n"
             "A bare number is minutes."
         )
-    cpus = cluster.cpus_per_task or (8 if cluster.gpus_per_node else 1)
+    cpus = cpus_per_task(cluster)
     try:
         container = shlex.split(cluster.container or "")
     except ValueError as error:
@@ -92,6 +92,10 @@ def sbatch_script(config: Config, cluster: ClusterConfig, frozen_config: Path) -
         command=" \\\n        ".join(map(shlex.join, lines)),
         max_restarts=config.distributed.max_restarts,
     )
+
+
+def cpus_per_task(cluster: ClusterConfig) -> int:
+    return cluster.cpus_per_task or (8 if cluster.gpus_per_node else 1)
 
 
 def log_path(config: Config) -> Path:

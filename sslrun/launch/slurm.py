@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,13 @@ from sslrun.config.schema import Config, to_yaml
 from sslrun.errors import UserError
 from sslrun.files import write_atomically
 from sslrun.launch.config import ClusterConfig
-from sslrun.launch.sbatch import log_path, sbatch_script
+from sslrun.launch.sbatch import cpus_per_task, log_path, sbatch_script
 from sslrun.run.plan import make_plan
 from sslrun.run_folder import RunFolder
+
+_BEYOND_A_LIMIT = r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|(QOS|Assoc)Max\w+Per(Job|Node)\w*"
+"""Reasons for which a job stays queued however idle the cluster is."""
+_SQUEUE_TIMEOUT_S = 10
 
 
 def submit(config: Config, cluster: ClusterConfig) -> None:
@@ -41,7 +46,15 @@ def submit(config: Config, cluster: ClusterConfig) -> None:
         write_atomically(script_path, script)
         if not folder.config.exists():
             write_atomically(folder.config, to_yaml(config.stored()))
-    print(f"Submitted job {_sbatch(script_path)}\nScript: {script_path}\nLog: {log_path(config)}")
+    request = _request(config, cluster)
+    job = _sbatch(script_path, request)
+    print(f"Submitted job {job}\nAsked for: {request}\nScript: {script_path}\nLog: {log_path(config)}")
+    if re.fullmatch(_BEYOND_A_LIMIT, reason := _reason_for_waiting(job)):
+        print(
+            f"warning: Slurm holds job {job} for the reason {reason}: it asks for more than it may have.\n"
+            f"Run `scancel {job}`, and submit it with less or to another cluster.partition.",
+            file=sys.stderr,
+        )
 
 
 def _settle_ranks(config: Config, cluster: ClusterConfig) -> int:
@@ -62,11 +75,33 @@ def _settle_ranks(config: Config, cluster: ClusterConfig) -> int:
     return distributed.nnodes * distributed.nproc
 
 
-def _sbatch(script: Path) -> str:
+def _request(config: Config, cluster: ClusterConfig) -> str:
+    """As keys, because Slurm's answers name no resource and most of these are defaults that nobody typed."""
+    keys = {
+        "distributed.nnodes": config.distributed.nnodes,
+        "distributed.nproc": config.distributed.nproc,
+        "cluster.gpus_per_node": cluster.gpus_per_node,
+        "cluster.cpus_per_task": cpus_per_task(cluster),
+        "cluster.mem_gb": cluster.mem_gb,
+        "cluster.time": cluster.time,
+    }
+    return " ".join(f"{key}={value}" for key, value in keys.items() if value is not None)
+
+
+def _reason_for_waiting(job: str) -> str:
+    """Empty if Slurm does not tell. The job is submitted by now, so nothing here may fail the command."""
+    command = ["squeue", "--noheader", "--format=%r", f"--jobs={job}"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=_SQUEUE_TIMEOUT_S).stdout.strip()
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def _sbatch(script: Path, request: str) -> str:
     result = subprocess.run(["sbatch", "--parsable", str(script)], capture_output=True, text=True, check=False)
     if result.returncode:
         raise UserError(
-            f"Slurm refused the job:\n{result.stderr.strip()}\n"
+            f"Slurm refused the job:\n{result.stderr.strip()}\nIt asked for: {request}\n"
             f"Check the cluster keys; cluster.gpus_per_node=0 asks for no GPU. The script is {str(script)!r}."
         )
     return result.stdout.strip().partition(";")[0]
