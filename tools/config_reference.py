@@ -2,11 +2,15 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any, cast
 
+from omegaconf import OmegaConf
+
+from sslrun.config.compose import register_defaults
 from sslrun.config.parse import SECTIONS
 from sslrun.config.schema import Config, defaults_of
 from sslrun.config.values import shown
-from sslrun.data.config import PackConfig
+from sslrun.data.config import SMALL_IMAGE_SIDE, PackConfig
 from sslrun.evaluation.protocols import PROTOCOLS, EmbedConfig
 from sslrun.interop.config import ExportConfig, NetworkRunConfig
 from sslrun.launch.config import ClusterConfig
@@ -15,20 +19,34 @@ from sslrun.models.config import MODEL_CONFIGS
 from sslrun.run.check_config import CheckConfig
 from sslrun.settings import rules_of
 
-PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "configuration.md"
 MARKER = "<!-- From here on, `python -m tools.config_reference` writes this page. -->\n"
 
 
-def table(title: str, prefix: str, schema: type) -> str:
-    lines = [f"\n### {title}\n", "| Key | Default | Meaning |", "|---|---|---|"]
-    defaults = defaults_of(schema)
+def loss_values(name: str, size: int) -> dict[str, Any]:
+    """What `loss=NAME` sets. Reading its file takes far less time than composing a config."""
+    register_defaults()
+    group = OmegaConf.load(ROOT / "configs" / "loss" / f"{name}.yaml")
+    config = OmegaConf.merge(group if "loss" in group else {"loss": group}, {"data": {"size": size}})
+    return cast(dict[str, Any], OmegaConf.to_container(config.loss, resolve=True))
+
+
+def table(
+    title: str, prefix: str, schema: type, columns: dict[str, dict[str, Any]] | None = None, resumes: bool = True
+) -> str:
+    """`columns` has the defaults under each heading, where they are not the schema's."""
+    columns = columns or {"Default": defaults_of(schema)}
+    lines = [f"\n### {title}\n", f"| Key | {' | '.join(columns)} | Meaning |", "|---" * (len(columns) + 2) + "|"]
     for field in dataclasses.fields(schema):
         rules = rules_of(field)
         if not rules.doc or (field.name == "name" and not rules.choices):
             continue
-        default = f"`{shown(defaults[field.name])}`" if field.name in defaults else "by YAML"
+        default = " | ".join(
+            f"`{shown(values[field.name])}`" if field.name in values else "required" for values in columns.values()
+        )
         choices = f" One of {', '.join(f'`{choice}`' for choice in rules.choices)}." if rules.choices else ""
-        mark = " †" if rules.operational else ""
+        mark = " †" if rules.operational and resumes else ""
         lines.append(f"| `{prefix}{field.name}`{mark} | {default} | {rules.doc}{choices} |")
     return "\n".join(lines) + "\n"
 
@@ -42,15 +60,19 @@ def page() -> str:
                 tables.append(table(f"model: {names}", "model.", variant))
         elif section == "loss":
             shipped = {name: method for name, method in METHODS.items() if method.__module__.startswith("sslrun.")}
-            tables += [table(f"loss: {name}", "loss.", method.Config) for name, method in shipped.items()]
+            sizes = {f"Up to {SMALL_IMAGE_SIDE} pixels": SMALL_IMAGE_SIDE, "Above": SMALL_IMAGE_SIDE + 1}
+            for name, method in shipped.items():
+                columns = {heading: loss_values(name, size) for heading, size in sizes.items()}
+                tables.append(table(f"loss: {name}", "loss.", method.Config, columns))
         else:
             tables.append(table(section, f"{section}.", schema))
     tables.append(table("cluster (`sslrun submit` only)", "cluster.", ClusterConfig))
     tables.append(table("check (`sslrun check` only)", "check.", CheckConfig))
     tables.append(table("pack (`sslrun pack` only)", "pack.", PackConfig))
     tables.append(table("run (`sslrun evaluate`, `embed` and `export`)", "run.", NetworkRunConfig))
-    tables += [table(f"`sslrun evaluate eval={name}`", "eval.", schema) for name, schema in PROTOCOLS.items()]
-    tables.append(table("`sslrun embed`", "eval.", EmbedConfig))
+    for name, schema in PROTOCOLS.items():
+        tables.append(table(f"`sslrun evaluate eval={name}`", "eval.", schema, resumes=False))
+    tables.append(table("`sslrun embed`", "eval.", EmbedConfig, resumes=False))
     tables.append(table("`sslrun export`", "", ExportConfig))
     return PAGE.read_text().partition(MARKER)[0] + MARKER + "".join(tables)
 
