@@ -48,7 +48,9 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     # A scheduler's warning may come during start-up. It must stop the run, not kill it.
     control.listen((signal.SIGUSR1, signal.SIGUSR2))
+    place = None
     try:
+        place = found_place()
         if arguments[0] not in COMMANDS:
             hint = did_you_mean(arguments[0], COMMANDS)
             raise UserError(f"{arguments[0]!r} is not a command.{hint}\nThe commands are: {', '.join(COMMANDS)}.")
@@ -60,7 +62,7 @@ def main(arguments: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again on exit.
         return 1
     except Exception as error:
-        failure, place = describe(error), found_place()
+        failure = describe(error)
         if place is not None and place.rank and isinstance(error, UserError):
             # Rank 0 has the same arguments and reports. Leaving first would get it killed.
             time.sleep(_TIME_FOR_FIRST_RANK_S)

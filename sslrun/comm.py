@@ -6,6 +6,7 @@ together the first m * world_size of the batch, on any number of ranks.
 
 import contextlib
 import datetime
+import json
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from sslrun.errors import UserError
 
 Rows = TypeVar("Rows", Tensor, np.ndarray)
 
@@ -62,6 +65,11 @@ def largest(*values: int) -> list[int]:
     return tensor.tolist()
 
 
+def barrier() -> None:
+    """Between the hosts, like `largest`."""
+    largest(0)
+
+
 def sum_(tensor: Tensor) -> Tensor:
     """Sum over the ranks, in place and without gradient."""
     if world_size() > 1:
@@ -89,14 +97,24 @@ def gather_text(text: str, group: dist.ProcessGroup | None = None) -> list[str]:
 
 
 def from_first_rank(produce: Callable[[], bytes]) -> bytes:
-    """Only rank 0 calls `produce`; all get its result."""
+    """Only rank 0 calls `produce`. All get its result, or raise its UserError."""
     if world_size() == 1:
         return produce()
-    data = produce() if rank() == 0 else b""
-    (length,) = largest(len(data))
+    try:
+        data, refused = produce() if rank() == 0 else b"", False
+    except UserError as error:
+        data, refused = str(error).encode(errors="surrogatepass"), True
+    length, anyone_refused = largest(len(data), refused)
     buffer = torch.frombuffer(bytearray(data.ljust(length + 1)), dtype=torch.uint8)
     dist.broadcast(buffer, 0)
-    return buffer.numpy()[:length].tobytes()
+    data = buffer.numpy()[:length].tobytes()
+    if anyone_refused:
+        raise UserError(data.decode(errors="surrogatepass"))
+    return data
+
+
+def json_from_first_rank(produce: Callable[[], Any]) -> Any:
+    return json.loads(from_first_rank(lambda: json.dumps(produce()).encode()))
 
 
 class _Gather(torch.autograd.Function):

@@ -1,6 +1,8 @@
+import pytest
 import torch
 
 from sslrun import comm
+from sslrun.errors import UserError
 from tests.support.ranks import on_ranks
 
 ROWS = torch.arange(12.0, dtype=torch.float64).view(6, 2).sin()
@@ -31,3 +33,17 @@ def exchange():
 
 def test_text_bytes_and_flags_arrive_unchanged():
     assert on_ranks(2, exchange) == [([ascii(""), ascii("caf\udce9 猫")], "610020", [1, -1])] * 2
+
+
+def refuse():
+    raise UserError("no caf\udce9")
+
+
+def outcomes():
+    with pytest.raises(UserError, match="no caf\udce9"):
+        comm.from_first_rank(refuse)
+    return comm.json_from_first_rank(lambda: {"rank": comm.rank()})
+
+
+def test_the_first_ranks_refusal_or_result_reaches_all():
+    assert on_ranks(2, outcomes) == [{"rank": 0}] * 2

@@ -51,16 +51,16 @@ class CheckpointStore:
     def find_best(self, resumed: bool) -> None:
         """It may be ahead of the newest checkpoint. The steps that are repeated then come to the same choice."""
 
-        def stored() -> bytes:
+        def stored() -> dict[str, Any] | None:
             if not resumed and checkpoint_folders(self._folder / BEST):
                 # It is of an attempt that never saved, with who knows what settings.
                 names = (self._folder / f"earlier-best-{number}" for number in itertools.count(1))
                 aside = (self._folder / BEST).rename(next(name for name in names if not name.exists()))
                 log.warning(f"Moved the best checkpoint of an earlier attempt to {aside}.")
             manifest = newest_manifest(self._folder / BEST)
-            return json.dumps(manifest and "best" in manifest and dataclasses.asdict(Score.of(manifest))).encode()
+            return dataclasses.asdict(Score.of(manifest)) if manifest and "best" in manifest else None
 
-        score = json.loads(comm.from_first_rank(stored))
+        score = comm.json_from_first_rank(stored)
         self.best = Score(**score) if score else None
 
     def newest_good(self) -> tuple[Path, Manifest] | None:

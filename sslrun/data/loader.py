@@ -28,7 +28,7 @@ _EXTRA_BYTES = 8 * COLUMNS
 """Room for a label, or for a row of a table."""
 
 
-class Plan(Protocol):
+class BatchPlan(Protocol):
     """The samples of each batch, by its number."""
 
     def __getitem__(self, number: int, /) -> Samples: ...
@@ -49,7 +49,7 @@ class _Preparation(Dataset):
     """The workers' part, by a batch's position in `numbers`."""
 
     cropper: Cropper
-    plan: Plan
+    plan: BatchPlan
     numbers: Sequence[int]
     stages: _Stages | None
     tables: Callable[[np.ndarray], list[Tensor]] | None
@@ -82,7 +82,7 @@ class Loader:
         """Unreadable images, with the reason, that were met since the owner last emptied this."""
 
     def augmented(
-        self, plan: Plan, numbers: Sequence[int], replace: bool, total_steps: int | None = None
+        self, plan: BatchPlan, numbers: Sequence[int], replace: bool, total_steps: int | None = None
     ) -> Generator[Batch, None, None]:
         """An unreadable image is replaced by another, or else left out. With `total_steps`, `views.stages` hold."""
         stages = functools.partial(self._views.stage, total_steps=total_steps) if total_steps else None
@@ -94,7 +94,7 @@ class Loader:
             yield Batch(views, labels, *samples)
             del views  # Or two batches would be on the device at once.
 
-    def centered(self, plan: Plan, numbers: Sequence[int]) -> Generator[Batch, None, None]:
+    def centered(self, plan: BatchPlan, numbers: Sequence[int]) -> Generator[Batch, None, None]:
         """One plain view of each readable image."""
         cropper = Cropper(self.source, self._size, None, replace=False)
         for samples, labels, (crops,) in self._prepared(cropper, plan, numbers):
@@ -110,7 +110,7 @@ class Loader:
     def _prepared(
         self,
         cropper: Cropper,
-        plan: Plan,
+        plan: BatchPlan,
         numbers: Sequence[int],
         stages: _Stages | None = None,
         tables: Callable[[np.ndarray], list[Tensor]] | None = None,

@@ -117,22 +117,13 @@ def _listing(location: Location, config: DataConfig) -> bytes:
 def _once_for_all_ranks(work: Callable[[], bytes | None], key: str) -> bytes:
     """Rank 0 does the work. All ranks get its result, or raise its refusal."""
 
-    def marked() -> bytes:
+    def reading() -> bytes:
         try:
-            return b"+" + (work() or b"")
+            return work() or b""
         except OSError as error:
-            return _refusal(f"{key}: cannot read {error.filename or 'it'!r}: {error.strerror}.")
-        except UserError as error:
-            return _refusal(str(error))
+            raise UserError(f"{key}: cannot read {error.filename or 'it'!r}: {error.strerror}.") from None
 
-    result = comm.from_first_rank(marked)
-    if result.startswith(b"-"):
-        raise UserError(result[1:].decode(errors="surrogatepass"))
-    return result[1:]
-
-
-def _refusal(message: str) -> bytes:
-    return b"-" + message.encode(errors="surrogatepass")
+    return comm.from_first_rank(reading)
 
 
 def _doubts_about(train: Source, config: DataConfig) -> list[str]:

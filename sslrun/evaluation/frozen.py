@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from sslrun import comm
 from sslrun.data.batch import Batch
 from sslrun.data.config import DataConfig, ViewsConfig
-from sslrun.data.loader import Loader, Plan, default_workers
+from sslrun.data.loader import BatchPlan, Loader, default_workers
 from sslrun.data.source import Source
 from sslrun.errors import UserError
 from sslrun.evaluation.batches import FixedBatches
@@ -25,7 +25,7 @@ from sslrun.evaluation.lockstep import agree, progress
 from sslrun.precision import Precision
 
 
-class Batches(Plan, Protocol):
+class Batches(BatchPlan, Protocol):
     def __len__(self) -> int: ...
 
     @property

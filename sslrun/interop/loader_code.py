@@ -13,7 +13,7 @@ from sslrun.models.config import LibraryConfig, ViTConfig
 from sslrun.models.convnet import ConvNet
 from sslrun.models.libraries import LibraryBackbone, TorchvisionBackbone, torchvision_name
 from sslrun.models.resnet import ResNet
-from sslrun.models.vit import VisionTransformer
+from sslrun.models.vit import HEAD_WIDTH, VisionTransformer
 
 
 class Twin(NamedTuple):
@@ -85,7 +85,7 @@ def _vit(network: Network, tensors: dict[str, Tensor]) -> Twin:
         "patch_size": network.backbone.smallest_side,
         "depth": model.depth,
         "embed_dim": width,
-        "num_heads": width // 64,
+        "num_heads": width // HEAD_WIDTH,
     }
     if model.layer_scale is not None:
         arguments["init_values"] = model.layer_scale  # type: ignore[assignment]

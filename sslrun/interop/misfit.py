@@ -9,6 +9,7 @@ from sslrun.interop.layouts import Tensors, stem_of
 from sslrun.interop.weights import Weights
 from sslrun.models.backbone import Backbone
 from sslrun.models.config import ModelConfig
+from sslrun.models.vit import HEAD_WIDTH
 
 _LISTED = 3
 
@@ -67,7 +68,7 @@ def _cure(tensors: Tensors, weights: Weights) -> str:
 def require_heads_of_moco(backbone: Backbone, what: str) -> None:
     """No shape tells the number of attention heads, and MoCo v3's ViT-S has twice the usual."""
     attention = dict(backbone.plain().named_modules()).get("blocks.0.attn")
-    if attention is not None and getattr(attention, "num_heads", backbone.feature_dim // 64) != 12:
+    if attention is not None and getattr(attention, "num_heads", backbone.feature_dim // HEAD_WIDTH) != 12:
         raise UserError(
             f"The model has other attention heads than the 12 of {what}.\n"
             "Use model=timm model.arch=vit_small_patch16_224 model.options.num_heads=12."

@@ -15,7 +15,8 @@ from sslrun.run_folder import RunFolder
 
 def is_run(path: Path) -> bool:
     """Or a checkpoint, or the folder of a run's checkpoints."""
-    return (path / FILE_NAME).exists() or bool(RunFolder(path).status() or _checkpoints(path, "newest"))
+    queued = any(path.glob("submitted/job-*.sbatch"))
+    return queued or (path / FILE_NAME).exists() or bool(RunFolder(path).status() or _checkpoints(path, "newest"))
 
 
 def read_run(path: Path, which: str = "newest", key: str = "run.dir") -> Weights:

@@ -1,4 +1,4 @@
-"""The JSON file beside an export, which says how to use it. docs/export.md has the format."""
+"""The JSON file beside an export, which says how to use it. docs/evaluation.md has the format."""
 
 import json
 from pathlib import Path

@@ -80,7 +80,7 @@ def _try(
     measured = Trial(tried, plan.splits, schedule, precision, cores).run(options.seconds, capacity)
     if comm.rank() == 0:
         Report(config, layout, schedule, precision, cores, capacity, data, measured).print()
-    comm.largest(0)  # A launcher may end all ranks once one has left.
+    comm.barrier()  # A launcher may end all ranks once one has left.
 
 
 @contextlib.contextmanager

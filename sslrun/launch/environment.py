@@ -22,8 +22,7 @@ def found_place() -> Place | None:
     """None for a command that was started alone, and so starts its own ranks."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        return Place(rank, world_size, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
+        return Place(_count("RANK"), _count("WORLD_SIZE"), _count("LOCAL_RANK", "0"), _count("LOCAL_WORLD_SIZE", "1"))
     # A batch script has SLURM_NTASKS and SLURM_PROCID too, but is not a step.
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         # Such as "4(x2),3".
@@ -32,6 +31,12 @@ def found_place() -> Place | None:
         rank, world_size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
         return Place(rank, world_size, int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])])
     return None
+
+
+def _count(variable: str, default: str = "") -> int:
+    if not (text := os.environ.get(variable, default)).strip().isdecimal():
+        raise UserError(f"{variable}={text!r} is not a number.\nCorrect it, or unset RANK and WORLD_SIZE.")
+    return int(text)
 
 
 def meeting_point(place: Place) -> tuple[str, int]:

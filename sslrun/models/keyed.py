@@ -13,7 +13,7 @@ from sslrun.seeding import Stream, uniform
 _RANGE = 2**32
 
 
-class Draws:
+class PassDraws:
     """One random 32-bit integer for each layer and sample of the current pass."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Draws:
 
 
 class KeyedDrop(nn.Module):
-    def __init__(self, draws: Draws, chance: float, axes: int | None, rescale: bool = True) -> None:
+    def __init__(self, draws: PassDraws, chance: float, axes: int | None, rescale: bool = True) -> None:
         """Decides for each entry of the first `axes` axes: 1 drops samples, 2 channels and None elements."""
         super().__init__()
         self._draws, self._layer, self._axes = draws, draws.layers, axes
@@ -57,8 +57,8 @@ def _mixed(integers: Tensor) -> Tensor:
     return integers ^ (integers >> 16)
 
 
-def key_random_layers(network: nn.Module, units: list[nn.Module]) -> Draws:
-    draws = Draws()
+def key_random_layers(network: nn.Module, units: list[nn.Module]) -> PassDraws:
+    draws = PassDraws()
     for parent in list(network.modules()):
         for name, layer in list(parent.named_children()):
             if keyed := _keyed(layer, draws):
@@ -71,7 +71,7 @@ def key_random_layers(network: nn.Module, units: list[nn.Module]) -> Draws:
     return draws
 
 
-def _keyed(layer: Any, draws: Draws) -> KeyedDrop | None:
+def _keyed(layer: Any, draws: PassDraws) -> KeyedDrop | None:
     kind = type(layer).__name__  # By name, because timm may not be installed.
     if kind == "DropPath" and layer.drop_prob:
         return KeyedDrop(draws, layer.drop_prob, 1, getattr(layer, "scale_by_keep", True))
@@ -82,10 +82,10 @@ def _keyed(layer: Any, draws: Draws) -> KeyedDrop | None:
     return None
 
 
-def _add_draws(draws: Draws, unit: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _add_draws(draws: PassDraws, unit: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return args, {**kwargs, "pass_draws": draws.current}
 
 
-def _forward_with_draws(unit: nn.Module, draws: Draws, *args: Any, pass_draws: Tensor | None, **kwargs: Any) -> Any:
+def _forward_with_draws(unit: nn.Module, draws: PassDraws, *args: Any, pass_draws: Tensor | None, **kwargs: Any) -> Any:
     draws.current = pass_draws
     return type(unit).forward(unit, *args, **kwargs)

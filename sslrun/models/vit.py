@@ -16,7 +16,7 @@ from sslrun.models.heads import initialize_linears
 from sslrun.seeding import Stream, uniform
 
 _WIDTHS = {"vit_tiny": 192, "vit_small": 384, "vit_base": 768}
-_HEAD_WIDTH = 64
+HEAD_WIDTH = 64
 
 
 class Attention(nn.Module):
@@ -49,7 +49,7 @@ class LayerScale(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, head_width: int = _HEAD_WIDTH, layer_scale: float | None = None) -> None:
+    def __init__(self, width: int, head_width: int = HEAD_WIDTH, layer_scale: float | None = None) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(width, eps=1e-6)
         self.attn = Attention(width, head_width)
@@ -87,8 +87,8 @@ class VisionTransformer(Backbone):
     def __init__(self, config: ViTConfig, image_size: int) -> None:
         super().__init__()
         self.feature_dim = width = config.width or _WIDTHS[config.name]
-        if width % _HEAD_WIDTH:
-            raise UserError(f"model.width={width} is not a multiple of {_HEAD_WIDTH}, the width of one head.")
+        if width % HEAD_WIDTH:
+            raise UserError(f"model.width={width} is not a multiple of {HEAD_WIDTH}, the width of one head.")
         patch = config.patch_size or (4 if image_size <= 32 else 8 if image_size <= 96 else 16)
         if image_size % patch:
             raise UserError(

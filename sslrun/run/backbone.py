@@ -1,6 +1,5 @@
 """The backbone that a run starts from. Only rank 0 reads `model.weights`: the engine sends its tensors to all."""
 
-import json
 import logging
 
 import torch
@@ -67,14 +66,8 @@ def _as_in_checkpoint(config: Config) -> dict:
 def _as_in_weights(config: Config) -> dict:
     """Under torchrun or srun every rank makes the plan, and one download is enough."""
 
-    def load() -> bytes:
-        try:
-            backbone_with(read_weights(config.model, config.data.size), config.model, config.data.size)
-        except UserError as error:
-            return json.dumps({"error": str(error)}).encode()
-        return json.dumps({key: getattr(config.model, key, None) for key in FOLLOWING_KEYS}).encode()
+    def load() -> dict:
+        backbone_with(read_weights(config.model, config.data.size), config.model, config.data.size)
+        return {key: getattr(config.model, key, None) for key in FOLLOWING_KEYS}
 
-    settled = json.loads(comm.from_first_rank(load))
-    if "error" in settled:
-        raise UserError(settled["error"])
-    return settled
+    return comm.json_from_first_rank(load)

@@ -67,16 +67,15 @@ def finetune(job: Job, network: Network, suite: Suite, folder: Path) -> dict[str
 def _require_same_start(network: Network, folder: RunFolder) -> None:
     """A run continues whatever has become of `model.weights`, and would report another network's score."""
 
-    def differs() -> bytes:
+    def compare() -> None:
         record = folder.path / "started_from.sha256"
-        if checkpoint_folders(folder.checkpoints):
-            return b"differs" if record.exists() and record.read_text() != network.checksum else b""
-        folder.path.mkdir(parents=True, exist_ok=True)
-        write_atomically(record, network.checksum)
-        return b""
+        if not checkpoint_folders(folder.checkpoints):
+            folder.path.mkdir(parents=True, exist_ok=True)
+            write_atomically(record, network.checksum)
+        elif record.exists() and record.read_text() != network.checksum:
+            raise UserError(f"eval.dir={str(folder.path)!r} was started from other weights.\nChoose a new folder.")
 
-    if comm.from_first_rank(differs):
-        raise UserError(f"eval.dir={str(folder.path)!r} was started from other weights.\nChoose a new folder.")
+    comm.json_from_first_rank(compare)
 
 
 def _train_config(job: Job, network: Network, suite: Suite, folder: Path) -> Config:

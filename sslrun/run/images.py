@@ -1,4 +1,4 @@
-"""The images of a run: opened, compared with its checkpoint's, and held in memory if they are few."""
+"""The images of a run: opened, compared with its checkpoint's, held in memory if they are few, and given loaders."""
 
 import sys
 from typing import Any
@@ -9,10 +9,12 @@ from sslrun.config.schema import Config
 from sslrun.data.cache import CachedSource, sample_shapes
 from sslrun.data.config import DataConfig
 from sslrun.data.fingerprint import fingerprint, same_data
+from sslrun.data.loader import Loader, default_workers
 from sslrun.data.source import Source, UnreadableImage
 from sslrun.data.splits import Splits, current_listing, open_splits, read_listing
 from sslrun.errors import UserError
 from sslrun.monitor.skipped import too_many_unreadable
+from sslrun.precision import Precision
 from sslrun.run_folder import RunFolder, index_name
 
 
@@ -70,3 +72,18 @@ def load_small_data(config: Config, splits: Splits) -> None:
         unreadable = source.unreadable if isinstance(source, CachedSource) else {}
         if source is not None and (error := too_many_unreadable(source, unreadable, data.max_bad_fraction)):
             raise error
+
+
+def build_loaders(config: Config, splits: Splits, precision: Precision, cores: int) -> list[Loader]:
+    """For training, and for validation if there is any."""
+    sources = [splits.train] if splits.val is None or config.eval.every_steps == 0 else [splits.train, splits.val]
+    return [build_loader(config, source, precision, cores) for source in sources]
+
+
+def build_loader(config: Config, source: Source, precision: Precision, cores: int) -> Loader:
+    workers = config.data.workers
+    if workers is None:
+        image_bytes = sum(3 * side**2 for side in config.views.sizes(config.data.size))
+        batch_bytes = image_bytes * config.train.batch_size // comm.world_size()
+        workers = default_workers(source, cores, precision.device, batch_bytes)
+    return Loader(source, config.data, config.views, precision, workers)

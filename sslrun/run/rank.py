@@ -11,16 +11,15 @@ from sslrun import comm
 from sslrun.checkpoint.manifest import Manifest
 from sslrun.checkpoint.store import CheckpointStore
 from sslrun.checkpoint.tensors import TensorReader
-from sslrun.config.schema import Config, settings_of, to_yaml
-from sslrun.data.loader import Loader, default_workers
+from sslrun.config.schema import settings_of, to_yaml
 from sslrun.data.sampler import StepSampler
-from sslrun.data.source import Source
 from sslrun.errors import UserError
 from sslrun.files import write_atomically
 from sslrun.monitor.console import logging_to_console, logging_to_file
 from sslrun.monitor.monitor import Monitor, SilentMonitor
 from sslrun.monitor.skipped import SkippedImages
 from sslrun.precision import Precision
+from sslrun.run.images import build_loaders
 from sslrun.run.method import build_learner
 from sslrun.run.plan import Plan
 from sslrun.run.verdict import verdict
@@ -75,8 +74,7 @@ def _train(
         learner.load(reader := TensorReader(*found))
     _introduce(plan, learner, start, found[1] if found else None, details)
 
-    sources = [splits.train] if splits.val is None or config.eval.every_steps == 0 else [splits.train, splits.val]
-    loaders = [build_loader(config, source, precision, cores) for source in sources]
+    loaders = build_loaders(config, splits, precision, cores)
     watch = build_watch(config, learner, *loaders)
     if found:
         watch.load(reader, found[1])
@@ -109,21 +107,12 @@ def _train(
         folder.set_status("stopped" if reason else "finished", trainer.progress.step, reason)
         for line in verdict(trainer, folder, reason, bool(config.model.weights)) if with_verdict else ():
             log.info(line)
-    comm.largest(0)  # A launcher may end all ranks once one has left.
-
-
-def build_loader(config: Config, source: Source, precision: Precision, cores: int) -> Loader:
-    workers = config.data.workers
-    if workers is None:
-        image_bytes = sum(3 * side**2 for side in config.views.sizes(config.data.size))
-        batch_bytes = image_bytes * config.train.batch_size // comm.world_size()
-        workers = default_workers(source, cores, precision.device, batch_bytes)
-    return Loader(source, config.data, config.views, precision, workers)
+    comm.barrier()  # A launcher may end all ranks once one has left.
 
 
 def _require_shared(folder: RunFolder, timeout_s: float) -> None:
     """Better now than at the first checkpoint. The other ranks also wait here until rank 0 has the lock."""
-    comm.largest(0)
+    comm.barrier()
     deadline = time.monotonic() + min(_SHARED_FOLDER_PATIENCE_S, timeout_s / 2)
     while not folder.was_locked():
         if time.monotonic() > deadline:

@@ -52,7 +52,7 @@ def evaluate_rank(job: Job, device: torch.device, cores: int) -> None:
             log.info(f"\n{tables(scores)}\n")
             write_scores(out, {"protocol": job.name, **scores, **_circumstances(job, network, suite)})
             log.info(f"Wrote {out}")
-    comm.largest(0)  # A launcher may end all ranks once one has left.
+    comm.barrier()  # A launcher may end all ranks once one has left.
 
 
 def embed_rank(job: Job, device: torch.device, cores: int) -> None:

@@ -25,9 +25,10 @@ from sslrun.hardware import peak_memory_bytes
 from sslrun.monitor.speed import Speedometer
 from sslrun.precision import Precision
 from sslrun.run.footprint import Footprint
+from sslrun.run.images import build_loader, build_loaders
 from sslrun.run.ladder import Cost, Ladder
 from sslrun.run.method import build_learner
-from sslrun.run.rank import build_loader, choose_kernels
+from sslrun.run.rank import choose_kernels
 from sslrun.run.timing import review_seconds, seconds_each, slowest
 from sslrun.run.watch import best_metric, build_watch
 from sslrun.schedules import Progress
@@ -72,8 +73,7 @@ class Trial:
         self._sides = Counter(config.views.stages or [config.data.size])
         choose_kernels(config.train.deterministic)
         self._learner = build_learner(config, precision)
-        sources = [splits.train] if splits.val is None or config.eval.every_steps == 0 else [splits.train, splits.val]
-        self._loaders = [build_loader(config, source, precision, cores) for source in sources]
+        self._loaders = build_loaders(config, splits, precision, cores)
         self._watch = build_watch(config, self._learner, *self._loaders)
         best_metric(config, self._watch)
         self._steps = 0
@@ -169,7 +169,7 @@ class Trial:
         if not self._steps:
             self._learner.backprop.rehearse(batch, progress)
         result = self._learner.step(batch, progress)
-        self._watch.follow(result.outputs or {}, batch.labels, progress)
+        self._watch.follow(result.outputs, batch.labels, progress)
         self._steps += 1
         # Reading the loss makes the host wait for the device, which training does only now and then.
         if (last or self._steps == 1) and not math.isfinite(comm.mean(result.loss)):

@@ -28,10 +28,13 @@ class StepResult(NamedTuple):
     lr: float
     grad_norm: Tensor | None
     """Before clipping."""
-    features: Tensor | None = None
-    """Of this rank's first views, detached, if the method gives them."""
-    outputs: Outputs | None = None
+    outputs: Outputs
     """This rank's, detached."""
+
+    @property
+    def features(self) -> Tensor | None:
+        """Of the first views, if the method gives them."""
+        return self.outputs.get("features")
 
 
 class Learner:
@@ -57,7 +60,7 @@ class Learner:
             self.engine.share_update()
             average_statistics(self._drifting_statistics)
             self.method.after_step(outputs, progress)
-        return StepResult(loss, lr, norm, outputs.get("features"), outputs)
+        return StepResult(loss, lr, norm, outputs)
 
     def _unscale_and_clip(self) -> Tensor:
         """Returns the norm of the whole model's gradient."""

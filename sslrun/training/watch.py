@@ -1,10 +1,8 @@
 """Everything that looks at the features while they are trained. It changes nothing of the training."""
 
 import dataclasses
-import json
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +34,7 @@ _SPECTRUM_POINTS = (1, 4, 16, 64, 256, 1024)
 
 @dataclass
 class Watch:
-    """All ranks make the same calls and get the same answers."""
+    """All ranks make the same calls and get the same answers: rank 0's, since processors may round differently."""
 
     config: MonitorConfig
     schedule: EvalConfig
@@ -48,9 +46,8 @@ class Watch:
     embedding: str | None
     """The output that the alarm watches besides the features."""
 
-    def follow(self, outputs: Outputs | None, labels: Tensor, progress: Progress) -> bool:
+    def follow(self, outputs: Outputs, labels: Tensor, progress: Progress) -> bool:
         """Takes this rank's outputs of the step that began at `progress`. Returns whether to stop the run."""
-        outputs = outputs or {}
         if "features" not in outputs and (self.probe or self.alarm):
             log.warning("This method's outputs have no `features`, so there is no probe and no collapse alarm.")
             self.probe = self.alarm = None
@@ -61,7 +58,7 @@ class Watch:
             return False
         features = _first_rows(outputs["features"])
         embeddings = _first_rows(outputs[self.embedding]) if self.embedding else None
-        signs = _from_first_rank(lambda: signs_of(features, embeddings))
+        signs = comm.json_from_first_rank(lambda: signs_of(features, embeddings))
         if news := self.alarm.check(signs, step):
             log.warning(news)
         logged = {f"health/batch_{key}": value for key, value in signs.items()}
@@ -79,14 +76,14 @@ class Watch:
 
     def reviewed(self, step: int) -> Figures:
         """What an earlier invocation's review of this step found, if it got to the end."""
-        return _from_first_rank(lambda: self.monitor.review_of(step))
+        return comm.json_from_first_rank(lambda: self.monitor.review_of(step))
 
     def review(self, progress: Progress, between_batches: BetweenBatches) -> Figures:
         """Validates, inspects the sample, and reports both."""
         probe = self.probe if progress.step else None
         figures = self.validator(progress, between_batches, probe) if self.validator else {}
         sample = self.inspector(between_batches) if self.inspector else None
-        return _from_first_rank(lambda: self._report(progress.step, figures, sample))
+        return comm.json_from_first_rank(lambda: self._report(progress.step, figures, sample))
 
     def _report(self, step: int, figures: Figures, sample: Sample | None) -> Figures:
         if sample is not None and len(sample.features) > 1:
@@ -119,8 +116,3 @@ def _first_rows(output: Tensor) -> Tensor:
     """Of the global batch's first view, the same on any number of ranks."""
     rows = (output[:, 0] if output.ndim > 2 else output).flatten(1)
     return comm.gather(rows[: math.ceil(IMAGES / comm.world_size()), :DIMENSIONS])[:IMAGES].cpu()
-
-
-def _from_first_rank(produce: Callable[[], Figures]) -> Figures:
-    """Decisions hang on these figures, and different processors may round differently."""
-    return json.loads(comm.from_first_rank(lambda: json.dumps(produce()).encode()))

@@ -67,3 +67,8 @@ def test_a_job_that_can_never_start_is_pointed_out(images, programs, warns):
     output = Command("submit", *images, "train.batch_size=12", env=env).wait()
     assert "Submitted job 7" in output and "cluster.time=24:00:00" in output
     assert ("scancel 7" in output) == warns
+
+
+def test_a_queued_run_is_a_run_without_a_checkpoint(images):
+    Command("submit", *images, "train.batch_size=12", "run.dir=run", env=slurm_that_answers(sbatch="echo 7")).wait()
+    assert "no checkpoint yet" in refused("run.dir=run", "out=backbone.pt", command="export")

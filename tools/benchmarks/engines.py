@@ -59,10 +59,10 @@ class Contender:
     parameters: int
 
     def timed_step(self) -> float:
-        comm.largest(0)
+        comm.barrier()
         start = time.perf_counter()
         self.step()
-        comm.largest(0)
+        comm.barrier()
         return time.perf_counter() - start
 
 
@@ -127,7 +127,7 @@ def on_ranks(count: int, function: Callable[[], object]) -> Any:
             text = json.dumps(function())
             if comm.rank() == 0:
                 result.write_text(text)
-            comm.largest(0)
+            comm.barrier()
 
         if failure := LocalRanks(work, count, DistributedConfig(device="cpu")).run():
             raise failure.as_error()

@@ -158,7 +158,7 @@ def measure(workload: Workload, photos: Path, peers: dict[str, Peer], peak: floa
     overrides += ["train.log_every=1"] if batch_size < 128 else []
     config = compose_config(*overrides)
     parameters, operations = in_fork(arithmetic, config)
-    contenders = {
+    contenders: dict[str, Callable[[], float]] = {
         OURS: functools.partial(our_rate, overrides, batch_size, args.device, args.seconds),
         BARE: functools.partial(in_fork, bare_rate, config, args.device, args.seconds),
         **peer_contenders(peers, config, args.device, parameters, args.seconds),

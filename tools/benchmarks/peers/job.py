@@ -95,7 +95,8 @@ class Images(Dataset):
     def __init__(self, paths: list[Path], in_memory: bool) -> None:
         self._paths = paths
         self.labels = np.unique([path.parent.name for path in self._paths], return_inverse=True)[1]
-        self.pixels = np.stack([Image.open(path).convert("RGB") for path in self._paths]) if in_memory else None
+        decoded = (np.asarray(Image.open(path).convert("RGB")) for path in paths)
+        self.pixels = np.stack(list(decoded)) if in_memory else None
         self.transform: Any = None
 
     def __len__(self) -> int:

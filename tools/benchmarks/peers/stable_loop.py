@@ -8,6 +8,7 @@ from typing import Any
 import lightning
 import stable_pretraining as spt
 from stable_pretraining import forward
+from stable_pretraining.backbone.nn_modules import L2Norm
 from stable_pretraining.callbacks.factories import _DEFAULT_CALLBACK_REGISTRY
 from stable_pretraining.data import transforms
 from torch import nn
@@ -51,9 +52,7 @@ def _module(job: Job) -> Any:
         criterion = spt.losses.NTXEntLoss(loss["temperature"])
         return spt.Module(backbone=backbone, projector=head, forward=forward.simclr, simclr_loss=criterion, optim=optim)
     head = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, hidden), nn.GELU())
-    head.extend(
-        [nn.Linear(hidden, output), spt.utils.nn_modules.L2Norm(), nn.Linear(output, loss["prototypes"], False)]
-    )
+    head.extend([nn.Linear(hidden, output), L2Norm(), nn.Linear(output, loss["prototypes"], False)])
     return spt.Module(
         backbone=spt.TeacherStudentWrapper(_Resizing(backbone)),
         projector=spt.TeacherStudentWrapper(head),
