@@ -1,5 +1,7 @@
 """Runs a command under Hydra, and rewords Hydra's errors."""
 
+import contextlib
+import functools
 import itertools
 import os
 import re
@@ -7,11 +9,12 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import hydra
 import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -55,8 +58,36 @@ def _read_headers_leniently() -> None:
 
 
 _read_headers_leniently()
+# Each composition would copy the whole store, although the store hands out only copies.
+ConfigStore.__deepcopy__ = lambda store, memo: store  # type: ignore[attr-defined]
 
 
+@contextlib.contextmanager
+def _composing_once() -> Iterator[None]:
+    """Hydra composes a single run's config twice, the first time only to read `hydra.mode`. Keep that result."""
+    load = ConfigLoaderImpl.load_configuration
+    kept: list[DictConfig] = []
+
+    def load_once(
+        loader: ConfigLoaderImpl, config_name: str | None, overrides: list[str], run_mode: RunMode, **options: Any
+    ) -> DictConfig:
+        if options.get("validate_sweep_overrides") is False:  # Only that first time.
+            with contextlib.suppress(*_CONFIG_ERRORS):  # A sweep or a mistake takes Hydra's usual way.
+                kept.append(load(loader, config_name, overrides, RunMode.RUN))
+                return kept[0]
+        elif kept and run_mode == RunMode.RUN:
+            return kept.pop()
+        kept.clear()
+        return load(loader, config_name, overrides, run_mode, **options)
+
+    ConfigLoaderImpl.load_configuration = load_once  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        ConfigLoaderImpl.load_configuration = load  # type: ignore[method-assign]
+
+
+@functools.cache
 def register_defaults() -> None:
     """The dataclasses hold the defaults. Hydra gets them untyped, so that one checker words every error."""
     store = ConfigStore.instance()
@@ -107,7 +138,8 @@ def run_command(name: str, arguments: list[str], job: Callable[[Values], None]) 
     sys.argv = [f"sslrun {name}", *hydra_arguments(arguments, sweep_folder)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print the error itself and exit with 1.
     try:
-        hydra.main("pkg://sslrun.configs", name, version_base="1.3")(task)()
+        with _composing_once():
+            hydra.main("pkg://sslrun.configs", name, version_base="1.3")(task)()
     except _Signalled:
         pass
     except (PermissionError, NotADirectoryError, FileExistsError) as error:  # Hydra makes a sweep's folder itself.

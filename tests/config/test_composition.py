@@ -2,14 +2,16 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from sslrun.config.arguments import hydra_arguments
 from sslrun.config.changes import changed_settings
-from sslrun.config.compose import compose_config
+from sslrun.config.compose import compose_config, run_command
 from sslrun.config.parse import parse_config
 from sslrun.config.schema import to_yaml
 from tests.support.commands import ROOT, Command
@@ -91,6 +93,32 @@ def test_a_recipe_as_people_save_it(start):
     Path("mine/recipe/own.yaml").write_text(start + "# @package _global_\r\ntrain:\r\n  epochs: 77\r\n", "utf-8")
     output = Command("train", "recipe=own", "--config-dir", "mine", "--cfg", "job", "seed=5").wait()
     assert (OmegaConf.create(output).train.epochs, OmegaConf.create(output).seed) == (77, 5)
+
+
+def test_a_single_run_is_composed_once():
+    load, jobs = ConfigLoaderImpl.load_configuration, []
+    with mock.patch.object(ConfigLoaderImpl, "load_configuration", autospec=True, side_effect=load) as counted:
+        run_command("train", ["seed=5"], jobs.append)
+    assert [values["seed"] for values in jobs] == [5] and counted.call_count == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "seeds"),
+    [
+        ("-m seed=5", [5]),
+        ("hydra.mode=MULTIRUN seed=5,6", [5, 6]),
+        ("recipe=sweep", [1, 2]),
+        ("recipe=sweep seed=5,6", [5, 6]),
+    ],
+)
+def test_a_sweep_is_asked_for_by_flag_key_or_recipe(arguments, seeds):
+    Path("mine/recipe").mkdir(parents=True)
+    recipe = "# @package _global_\nhydra: {mode: MULTIRUN, sweeper: {params: {seed: '1,2'}}}\n"
+    Path("mine/recipe/sweep.yaml").write_text(recipe)
+    jobs = []
+    run_command("train", [*arguments.split(), "run.dir=sweep", "--config-dir", "mine"], jobs.append)
+    expected = [(seed, f"sweep/{job}") for job, seed in enumerate(seeds)]
+    assert [(values["seed"], values["run"]["dir"]) for values in jobs] == expected
 
 
 @pytest.mark.parametrize(
