@@ -19,6 +19,7 @@ from sslrun.evaluation import suite
 from sslrun.run import scoring  # noqa: F401 - Imported for the forks.
 from tests.support.commands import TINY, Command, difference, free_port, refused, saved_state, status_of, train
 from tests.support.images import texture, write_classes, write_image
+from tests.support.methods import full
 from tests.support.ranks import wait_for
 
 UNTRAINED = ["model=convnet", "model.width=4", "data.size=16"]
@@ -206,7 +207,7 @@ def test_the_default_file_is_named_after_the_settings_and_a_sweep_numbers_its_fi
     assert files_in(run) == before
 
 
-@pytest.mark.parametrize("protocol", [["eval=knn"], pytest.param(FINETUNE, marks=pytest.mark.full)])
+@pytest.mark.parametrize("protocol", [["eval=knn"], full(FINETUNE)])
 def test_the_command_joins_the_ranks_of_a_launcher(run, protocol):
     common = [f"run.dir={run}", *protocol, "eval.batch_size=8", "data.workers=0"]
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

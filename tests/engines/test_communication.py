@@ -7,9 +7,8 @@ import torch
 
 from tests.support.commands import TINY
 from tests.support.objects import assert_same, config_of, started_learner, state_copy
-from tests.support.ranks import collectives_in, on_ranks
+from tests.support.ranks import ENGINES, collectives_in, on_ranks
 
-ENGINES = ["ddp", "sharded_ddp", "fsdp"]
 PARAMETERS = 17
 UNITS = 5
 

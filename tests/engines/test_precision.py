@@ -5,9 +5,7 @@ from sslrun import comm
 from sslrun.optim.loss_scale import LossScale
 from tests.support.commands import TINY, difference, metrics, train
 from tests.support.objects import assert_same, config_of, started_learner, state_copy
-from tests.support.ranks import on_ranks
-
-ENGINES = ["ddp", "sharded_ddp", "fsdp"]
+from tests.support.ranks import ENGINES, on_ranks
 
 
 @pytest.mark.parametrize("engine", ENGINES)

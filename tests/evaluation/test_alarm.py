@@ -5,6 +5,7 @@ import torch
 
 from sslrun.evaluation.alarm import CollapseAlarm, signs_of
 from tests.support.commands import checkpoints, metrics, status_of, train
+from tests.support.methods import full
 
 DEMO = ["model.width=4", "data.size=16", "train.batch_size=32", "train.steps=546", "train.stop_at=200"]
 UNWATCHED = ["eval.every_steps=0", "train.log_every=1000"]
@@ -29,9 +30,7 @@ def test_a_collapse_stops_the_run_within_200_steps(setting, symptom):
     assert f"see the alarm at step {status['step']}" in output
 
 
-@pytest.mark.parametrize(
-    "method", ["simsiam", *(pytest.param(name, marks=pytest.mark.full) for name in ("vicreg", "byol", "simclr"))]
-)
+@pytest.mark.parametrize("method", ["simsiam", full("vicreg"), full("byol"), full("simclr")])
 def test_a_healthy_run_is_left_alone(method):
     output = train(*COMMON, f"loss={method}")
     assert [ringing for _, ringing in metrics("run", "health/alarm")] == [0] * 11

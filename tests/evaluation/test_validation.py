@@ -15,9 +15,7 @@ from sslrun.run.method import build_method
 from tests.support.commands import CONFIG_DIR, SMALL, TINY, difference, metrics, saved_state, train
 from tests.support.images import write_classes, write_image
 from tests.support.objects import assert_same, config_of, started_learner, state_copy
-from tests.support.ranks import on_ranks
-
-ENGINES = ["ddp", "sharded_ddp", "fsdp"]
+from tests.support.ranks import ENGINES, on_ranks
 
 
 def scikit_learn(bank, labels, k, temperature=0.07):

@@ -1,5 +1,4 @@
 import json
-import multiprocessing
 import os
 import runpy
 import subprocess
@@ -21,6 +20,8 @@ from sslrun.interop.network import load_network
 from sslrun.models.config import ConvNetConfig, LibraryConfig, ResNetConfig, ViTConfig
 from tests.support.commands import TINY, Command, checkpoints, refused, saved_state, train, with_sslrun
 from tests.support.images import texture, write_image
+from tests.support.methods import full
+from tests.support.ranks import on_ranks
 
 NORMALIZATION = ["data.mean=[0.1,0.2,0.3]", "data.std=[0.5,0.6,0.7]"]
 
@@ -59,10 +60,6 @@ def test_a_sharded_run_loads_without_sslrun(run):
     np.testing.assert_allclose(np.load("f.npy"), backbone(preprocess("cat.png")[None]).detach(), atol=1e-6)
 
 
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
-
-
 @pytest.mark.parametrize(
     ("model", "size", "kind", "out"),
     [
@@ -83,11 +80,7 @@ def full(*values):
 )
 def test_the_code_gives_the_same_features_and_the_file_reads_back(model, size, kind, out):
     # In a fork, because onnxruntime starts threads, and later tests fork from this process.
-    process = multiprocessing.get_context("fork").Process(target=export_and_compare, args=(model, size, kind, out))
-    process.start()
-    process.join(300)
-    process.kill()
-    assert process.exitcode == 0
+    on_ranks(1, export_and_compare, model, size, kind, out, timeout_s=200)
 
 
 def export_and_compare(model, size, kind, out):

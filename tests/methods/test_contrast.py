@@ -3,6 +3,7 @@ import torch
 
 from sslrun.methods import contrast
 from sslrun.methods.simclr import nt_xent
+from tests.support.methods import full
 
 
 def test_blocks_change_neither_the_loss_nor_its_gradient(monkeypatch):
@@ -14,7 +15,7 @@ def test_blocks_change_neither_the_loss_nor_its_gradient(monkeypatch):
     torch.testing.assert_close(*results, atol=1e-12, rtol=0)
 
 
-@pytest.mark.parametrize("batch", [2560, pytest.param(8192, marks=pytest.mark.full)])
+@pytest.mark.parametrize("batch", [2560, full(8192)])
 def test_a_large_batch_never_holds_the_whole_matrix(batch):
     projections = torch.randn(batch, 2, 4, requires_grad=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:

@@ -21,8 +21,7 @@ from sslrun.models.trial import try_training
 from sslrun.models.wrapped import Wrapped
 from sslrun.seeding import derive
 from tests.support.commands import SMALL, difference, metrics, refused, saved_state, train
-
-full = functools.partial(pytest.param, marks=pytest.mark.full)
+from tests.support.methods import full
 
 # With BatchNormAct2d and stochastic depth.
 EFFICIENTNET = "model=timm model.arch=test_efficientnet model.drop_path=0.4"

@@ -1,6 +1,7 @@
 """Settings that keep any method quick, and which combinations `make test` tries."""
 
 import dataclasses
+import functools
 
 import pytest
 
@@ -23,6 +24,8 @@ _SMALL = {
 }
 SMALL_VIT = ["model=vit_tiny", "model.width=64", "model.depth=2", "model.patch_size=4", "model.drop_path=0.3"]
 ALWAYS = ("probe", "swav")
+
+full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
 def small(method, vit=False):

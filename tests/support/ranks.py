@@ -11,6 +11,8 @@ import torch.distributed as dist
 from sslrun.engines.config import DistributedConfig
 from sslrun.launch.local import LocalRanks
 
+ENGINES = ["ddp", "sharded_ddp", "fsdp"]
+
 
 def on_ranks(count, function, *arguments, timeout_s=60):
     """Each rank's result of `function`: tensors and plain containers. A rank's error is raised here."""
