@@ -1,18 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test test-full test-slurm test-install lint bench-setup
+.PHONY: demo test test-slow test-full test-slurm test-install lint bench-setup
 
 demo: $(VENV)/.installed
 	$(BIN)/sslrun train
 	@echo "Open TensorBoard with: $(BIN)/tensorboard --logdir runs"
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(PYTEST) -m "not slow and not full"
+
+test-slow: $(VENV)/.installed-test
+	$(PYTEST) -m "slow and not full"
 
 test-full: $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -m ""
+	$(PYTEST) -m ""
 
 test-slurm: $(VENV)/.installed-test
 	$(BIN)/python -m tools.slurm_cluster $(BIN)/pytest tests/slurm

@@ -23,6 +23,7 @@ import sslrun.apps.train
 import sslrun.engines.fsdp
 import sslrun.launch.start
 import sslrun.models.resnet  # noqa: F401
+from sslrun.hardware import cores
 from sslrun.methods.table import METHODS
 from tests.support.images import write_classes
 from tests.support.objects import config_of
@@ -33,6 +34,23 @@ config_of()  # Hydra loads its plug-ins and its grammar on first use.
 gc.freeze()  # Or each fork's first collection would copy all of that.
 # A fork must not finalise an earlier test's garbage, whose threads it does not have.
 os.register_at_fork(after_in_child=gc.freeze)
+
+# `make test` runs these with the probe, on every engine. `make test-slow` adds the real methods.
+SLOW_WITH_REAL_METHODS = (
+    "test_accumulation_without_batch_norm_equals_the_full_batch",
+    "test_resuming_is_bit_identical_on_three_ranks",
+)
+
+
+def pytest_itemcollected(item):
+    if item.originalname in SLOW_WITH_REAL_METHODS and item.callspec.params["method"] != "probe":
+        item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """The extra one uses the core while a test waits for a timeout, a server or the disk."""
+    return cores() + 1
 
 
 @pytest.fixture(autouse=True)

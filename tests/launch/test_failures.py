@@ -190,6 +190,7 @@ def test_a_run_on_one_machine_listens_on_loopback_only(endless):
     assert listening_addresses(endless.family()) == {"127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_spawned_ranks_equal_forked_ones(images):
     """Ranks are spawned where there is a GPU."""
     common = [*images, *TINY, "train.steps=2", "distributed.nproc=2"]
@@ -200,6 +201,7 @@ def test_spawned_ranks_equal_forked_ones(images):
     assert difference("spawned", "forked") == 0
 
 
+@pytest.mark.slow
 def test_random_kills_leave_the_result_identical():
     command = [sys.executable, "-m", "tools.kill_test", "--kills=4", "distributed=sharded_ddp", "distributed.nproc=2"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -25,6 +25,7 @@ def joined(ranks, world_size, *arguments, **options):
     return [Command("train", *arguments, env={**env, "RANK": str(rank)}, **options) for rank in ranks]
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun_equal_local_ranks(images):
     common, port = [*images, *TINY, "train.steps=3"], f"--master-port={free_port()}"
     nodes = [torchrun("--nnodes=2", f"--node-rank={node}", port, arguments=common) for node in (0, 1)]
@@ -35,6 +36,7 @@ def test_two_nodes_under_torchrun_equal_local_ranks(images):
     assert difference(folder, "local") == 0
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_rank(images):
     common = [*images[:2], *TINY, "train.steps=80", "checkpoint.every_steps=5"]
     options = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
@@ -102,6 +104,7 @@ def test_nodes_that_do_not_share_the_run_folder_are_told(images):
         assert "a file system that all nodes share" in commands[1].wait(2)
 
 
+@pytest.mark.slow
 def test_sweeps_work_through_hydras_submitit_launcher(images):
     arguments = [
         "-m",

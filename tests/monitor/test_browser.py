@@ -1,5 +1,7 @@
 """A real TensorBoard in a real browser."""
 
+import pytest
+
 from tests.support import tensorboard
 from tests.support.browser import chromium, shown, texts
 from tests.support.commands import TINY, free_port, metrics, train
@@ -8,6 +10,7 @@ from tests.support.ranks import wait_for
 PATIENCE_S = 120
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_its_curves_images_projector_and_hyperparameters(images, monkeypatch):
     port = free_port()
     monkeypatch.setattr(tensorboard, "free_port", lambda: port)

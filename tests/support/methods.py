@@ -1,4 +1,4 @@
-"""Settings that keep any method quick, and which combinations `make test` tries."""
+"""Settings that keep any method quick, and which combinations CI tries."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ def small(method, vit=False):
 
 
 def for_every_method(options, always=ALWAYS, methods=None):
-    """Pairs of a method and an option. `make test` tries all options on `always`, and one on each other method."""
+    """Pairs of a method and an option. CI tries all options on `always`, and one on each other method."""
     return [
         pytest.param(
             method,
