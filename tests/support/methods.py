@@ -1,6 +1,7 @@
-"""Settings that keep any method quick, and which combinations `make test` tries."""
+"""Settings that keep any method quick, and which combinations CI tries."""
 
 import dataclasses
+import functools
 
 import pytest
 
@@ -24,6 +25,8 @@ _SMALL = {
 SMALL_VIT = ["model=vit_tiny", "model.width=64", "model.depth=2", "model.patch_size=4", "model.drop_path=0.3"]
 ALWAYS = ("probe", "swav")
 
+full = functools.partial(pytest.param, marks=pytest.mark.full)
+
 
 def small(method, vit=False):
     """On the convnet, unless the method needs a ViT. With `vit` there is no BatchNorm anywhere."""
@@ -34,7 +37,7 @@ def small(method, vit=False):
 
 
 def for_every_method(options, always=ALWAYS, methods=None):
-    """Pairs of a method and an option. `make test` tries all options on `always`, and one on each other method."""
+    """Pairs of a method and an option. CI tries all options on `always`, and one on each other method."""
     return [
         pytest.param(
             method,
