@@ -29,7 +29,11 @@ lint: $(VENV)/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The peers get an environment of their own, with the same torch.
 bench-setup: $(VENV)/.installed-bench
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --requirement tools/benchmarks/peers/requirements.txt \
+		$$($(BIN)/python -m pip freeze | grep -E '^torch(vision)?==')
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

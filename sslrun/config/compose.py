@@ -100,7 +100,8 @@ def register_defaults() -> None:
 
 def _by_size(small: Any, large: Any, *, _root_: DictConfig) -> Any:
     size = as_number(_root_.data.size)
-    return small if isinstance(size, int | float) and size <= SMALL_IMAGE_SIDE else large
+    value = small if isinstance(size, int | float) and size <= SMALL_IMAGE_SIDE else large
+    return OmegaConf.create(value) if isinstance(value, list) else value  # `--resolve` cannot store a plain list.
 
 
 def compose_config(*overrides: str) -> Config:

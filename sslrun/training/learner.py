@@ -31,11 +31,6 @@ class StepResult(NamedTuple):
     outputs: Outputs
     """This rank's, detached."""
 
-    @property
-    def features(self) -> Tensor | None:
-        """Of the first views, if the method gives them."""
-        return self.outputs.get("features")
-
 
 class Learner:
     def __init__(self, method: Method, engine: Engine, backprop: Backprop, optim: OptimConfig, batch_size: int):

@@ -1,10 +1,10 @@
 """The manual's commands that a test cannot run as they stand. Any other is run."""
 
 import configparser
-import importlib.util
 import re
 import shlex
 import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -53,8 +53,11 @@ def runs_alone(line):
     run_sslrun(shlex.join(["sslrun", *launch.training_script_args]))
 
 
-def module_exists(line):
-    assert importlib.util.find_spec(words(line)[2])
+def benchmark_has_options(line):
+    name, *arguments = words(line)[3:]
+    command = [sys.executable, "-m", "tools.benchmarks", name, "--help"]
+    usage = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    assert all(word in usage for word in arguments if word.startswith("--"))
 
 
 EXCUSES = [
@@ -64,7 +67,7 @@ EXCUSES = [
     Excuse(r"sslrun submit ", "needs Slurm and GPUs; `make test-slurm` runs real jobs", script_is_valid),
     Excuse(r"torchrun --nnodes=2 ", "needs two machines", runs_alone),
     Excuse(r"sslrun .*(data\.download=true|model\.weights=pretrained)", "downloads", require_valid),
-    Excuse(r"python -m tools\.benchmarks\.", "measures for minutes, on real images", module_exists),
+    Excuse(r"python -m tools\.benchmarks ", "measures for minutes, on real images", benchmark_has_options),
 ]
 
 

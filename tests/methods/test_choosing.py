@@ -20,7 +20,8 @@ def test_the_defaults_take_a_step_on_the_demo(name):
     learner, [step] = started_learner(config_of(f"loss={name}", "train.batch_size=8"), 1)
     result = learner.step(*step)
     assert math.isfinite(result.loss) and learner.is_finite()
-    assert result.features.shape == (8, learner.method.backbone.feature_dim) and not result.features.requires_grad
+    features = result.outputs["features"]
+    assert features.shape == (8, learner.method.backbone.feature_dim) and not features.requires_grad
     with learner.engine.evaluation():  # The last validation batch may hold one image.
         assert learner.method.loss(learner.engine(step[0][:1]), step[1]).isfinite()
 

@@ -76,7 +76,7 @@ def main() -> None:
         return
 
     def measure(what: str, size: int = bank) -> float:
-        return in_new_process("tools.benchmarks.knn", "--only", what, "--bank", size, "--queries", queries)
+        return in_new_process("knn", "--only", what, "--bank", size, "--queries", queries)
 
     print_machine("scikit-learn")
     times = alternate({name: functools.partial(measure, name) for name in CONTENDERS}, options.rounds)
@@ -84,7 +84,3 @@ def main() -> None:
     print_table([f"{queries:,} queries, bank of {bank:,} x {WIDTH}", "seconds", "times sslrun's"], rows)
     memory = [(f"{size:,}", f"{measure('memory', size):,.0f}") for size in (bank, 10 * bank)]
     print_table(["bank", "peak MB beyond the features"], memory)
-
-
-if __name__ == "__main__":
-    main()

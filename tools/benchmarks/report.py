@@ -53,9 +53,9 @@ def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dic
     return results
 
 
-def in_new_process(module: str, *arguments: object) -> float:
-    """The number that the module prints last. sslrun tunes its process's allocator, which a peer must not get."""
-    command = [sys.executable, "-m", module, *map(str, arguments)]
+def in_new_process(name: str, *arguments: object) -> float:
+    """The number that a benchmark prints last. sslrun tunes its process's allocator, which a peer must not get."""
+    command = [sys.executable, "-m", "tools.benchmarks", name, *map(str, arguments)]
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split()[-1])
 
 
