@@ -10,7 +10,7 @@ run:
 model:
   name: null
   weights: null
-# Null takes what the network was trained with. An untrained one gets the size that training would use.
+# Null takes what the network was trained with.
 data:
   size: null
   mean: null

@@ -34,19 +34,20 @@ def flush_to_disk(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def open_atomically(path: Path) -> Iterator[BinaryIO]:
-    """A reader finds the old content or the new, never a part."""
+def open_atomically(path: Path, flush: bool = True) -> Iterator[BinaryIO]:
+    """A reader finds the old content or the new, never a part. Without `flush`, not after a power cut."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open(partial, "wb") as file:
             yield file
-        flush_to_disk(partial)
+        if flush:
+            flush_to_disk(partial)
         partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    with open_atomically(path) as file:
+def write_atomically(path: Path, content: str | bytes, flush: bool = True) -> None:
+    with open_atomically(path, flush) as file:
         file.write(content.encode() if isinstance(content, str) else content)

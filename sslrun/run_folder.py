@@ -82,7 +82,8 @@ class RunFolder:
         return status if isinstance(status, dict) else {}
 
     def set_status(self, state: str, step: int, reason: str | None = None) -> None:
-        write_atomically(self._status, json.dumps({"state": state, "step": step, "reason": reason}) + "\n")
+        text = json.dumps({"state": state, "step": step, "reason": reason}) + "\n"
+        write_atomically(self._status, text, flush=state != "running")  # Training must not wait for the disk.
 
     def mark_failed(self, message: str, refused: bool) -> None:
         """A job that was `refused` before it began to train leaves the status as it found it."""

@@ -4,6 +4,7 @@ import functools
 import json
 import multiprocessing
 import os
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -115,7 +116,8 @@ def test_a_run_moves_between_the_gpu_and_the_cpu(images, with_gpus):
     assert_same_run("moved", "cpu")
 
 
-@pytest.mark.parametrize(("engine", "precision"), [("ddp", "auto"), ("sharded_ddp", "fp16"), ("fsdp", "auto")])
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_deterministic_run_resumes_bit_for_bit(images, with_gpus, engine, precision):
     common = ["train", *images, *TINY, "train.steps=6", "data.workers=1", f"distributed={engine}"]
     common += [f"train.precision={precision}", "train.deterministic=true"]
@@ -197,8 +199,8 @@ def methods_that_wait():
     for method, (learner, step) in learners.items():
         try:
             learner.step(*step)
-        except RuntimeError as error:
-            waiting[method] = f"{error}: {__import__('traceback').format_exc()[-700:]}"
+        except RuntimeError:
+            waiting[method] = traceback.format_exc(-3)
     return waiting
 
 

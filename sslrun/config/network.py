@@ -3,10 +3,7 @@
 import dataclasses
 import os
 import typing
-from importlib import resources
 from typing import Any
-
-import yaml
 
 from sslrun.config.parse import absolute_path, make_weights_absolute
 from sslrun.config.values import checked, fill
@@ -38,8 +35,6 @@ def take_network(values: dict[str, Any]) -> NetworkChoice:
     elif name is not None:
         choice.model = fill(model_schema(str(name)), model, "model")
         make_weights_absolute(choice.model)
-        if choice.size is None and not choice.model.weights:
-            choice.size = _size_in_training(values.get("data"))
         if run.checkpoint != "newest":
             raise UserError(f"run.checkpoint={run.checkpoint} needs run.dir.")
     elif weights is None:
@@ -49,18 +44,6 @@ def take_network(values: dict[str, Any]) -> NetworkChoice:
     else:
         raise UserError(f"model.weights needs the model that it belongs to.\nAdd model={'|'.join(MODEL_CONFIGS)}.")
     return choice
-
-
-def _size_in_training(data: Any) -> int | None:
-    """The size in the data group's file, so that an untrained network is the baseline of a run on those images."""
-    if not isinstance(data, dict) or "name" not in data:  # `export` has no images.
-        return None
-    name = data["name"] or ("demo" if data.get("path") is None else "folder")
-    for file in (resources.files("sslrun.configs") / "data").iterdir():
-        if file.name == f"{name}.yaml":
-            group = yaml.safe_load(file.read_text())
-            return group.get("data", group).get("size")
-    return None
 
 
 def _take_preprocessing(data: Any) -> dict[str, Any]:

@@ -7,12 +7,15 @@ has to ask the device.
 import functools
 import logging
 import math
+import platform
+import sys
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sslrun import comm
 from sslrun.data import color
 from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.data.draws import COLUMNS, CONTRAST, HUE, SATURATION, Draws, draw
@@ -107,10 +110,13 @@ def _fused_kernels(device: torch.device, dtype: torch.dtype) -> Callable[..., Te
     try:
         from sslrun.data.fused import augment
 
-        augment(crop, table, table, table, blur_radius=0)
+        augment(crop, table, table, table, blur_radius=1)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or repr(error)
-        log.warning(f"Triton does not work here ({reason}), so augmentation is slower and its last digits differ.")
+        news = f"Triton does not work on {platform.node()} ({reason}). Augmentation is slower, and rounds differently."
+        log.warning(news)
+        if comm.rank():  # Only the first rank has a log.
+            print(f"warning: {news}", file=sys.stderr)
         return None
     return augment
 

@@ -118,7 +118,8 @@ class Cropper:
         """Write each picture's row of the views. Returns the rows that failed, with the reason."""
         boxes = self._boxes(list(pictures.values()), keys[list(pictures)])
         spares = (boxes[..., 2:].min(axis=2) / self._sizes).min(axis=1).tolist()
-        tiny_side = TINY_SIDE if max(view.shape[1] for view in views) <= TINY_SIDE else 0
+        # A lone image gains nothing. It may also be a user's, under autocast, where the products would be inexact.
+        tiny_side = TINY_SIDE if len(pictures) > 1 and max(view.shape[1] for view in views) <= TINY_SIDE else 0
         failures, tiny = [], {}
         for place, (row, picture) in enumerate(pictures.items()):
             reduction = _reduction(picture, spares[place])

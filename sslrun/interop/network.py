@@ -21,6 +21,7 @@ from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone, is_foreign
 from sslrun.models.config import ModelConfig
 from sslrun.models.trial import try_side
+from sslrun.models.vit import VisionTransformer
 
 
 @dataclass
@@ -78,4 +79,6 @@ def load_run(path: str | os.PathLike, checkpoint: str) -> tuple[nn.Module, Prepr
     network = load_network(NetworkChoice(NetworkRunConfig(os.path.expanduser(path), checkpoint)))
     for warning in network.warnings:
         logging.getLogger(__name__).warning(warning)
+    if isinstance(network.backbone, VisionTransformer):
+        network.backbone.skips_unused_tokens = False  # Users read patch features with a hook on the last block.
     return network.backbone, network.preprocessing

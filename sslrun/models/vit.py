@@ -84,6 +84,9 @@ def take_tokens(tokens: Tensor, places: Tensor) -> Tensor:
 class VisionTransformer(Backbone):
     """The feature is the class token after the last norm."""
 
+    skips_unused_tokens = True
+    """In the last block of `forward`, which saves about a fifteenth of the work."""
+
     def __init__(self, config: ViTConfig, image_size: int) -> None:
         super().__init__()
         self.feature_dim = width = config.width or _WIDTHS[config.name]
@@ -114,7 +117,7 @@ class VisionTransformer(Backbone):
         initialize_linears(self.blocks)
 
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
-        return self.norm(self._transform(images, keys, class_only=True)[:, 0])
+        return self.norm(self._transform(images, keys, class_only=self.skips_unused_tokens)[:, 0])
 
     def tokens(
         self,

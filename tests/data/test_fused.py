@@ -45,4 +45,4 @@ def test_where_triton_cannot_run_torch_does_the_work(monkeypatch, caplog):
     augmenter, keys = Augmenter(DataConfig(), VIEWS, torch.device("cpu"), torch.float32), derive(np.arange(1))
     crops, table = torch.from_numpy(texture(8, 8))[None], torch.from_numpy(draw(VIEWS, 0, keys).table())
     assert torch.equal(augmenter(crops, 0, keys, table), augmenter(crops, 0, keys))
-    assert "Triton does not work here" in caplog.text
+    assert "Triton does not work on" in caplog.text

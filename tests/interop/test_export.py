@@ -18,9 +18,9 @@ from sslrun.interop import export as exporting
 from sslrun.interop.config import ExportConfig, NetworkChoice, NetworkRunConfig
 from sslrun.interop.network import load_network
 from sslrun.models.config import ConvNetConfig, LibraryConfig, ResNetConfig, ViTConfig
-from tests.support.commands import TINY, Command, checkpoints, refused, saved_state, train, with_sslrun
+from tests.support.commands import SMALL, TINY, Command, checkpoints, refused, saved_state, train, with_sslrun
 from tests.support.images import texture, write_image
-from tests.support.methods import full
+from tests.support.methods import full, small
 from tests.support.ranks import on_ranks
 
 NORMALIZATION = ["data.mean=[0.1,0.2,0.3]", "data.std=[0.5,0.6,0.7]"]
@@ -159,6 +159,21 @@ def test_refused(run, arguments, expected):
     arguments = arguments.replace("RUN", str(run)).replace("CHECKPOINT", str(checkpoints(run)[-1]))
     assert expected in refused(*arguments.split(), command="export")
     assert not os.listdir()
+
+
+def test_autocast_changes_no_pixel(run):
+    preprocess, image = sslrun.load(run)[1], Image.fromarray(texture(23, 23) | 0xF0)
+    with torch.autocast("cpu"):
+        pixels = preprocess(image)
+    assert torch.equal(pixels, preprocess(image))
+
+
+def test_a_hook_on_a_loaded_vit_sees_every_token(images):
+    train(*images, *SMALL, *small("simclr", vit=True), "train.steps=1", "run.dir=vit")
+    (backbone, preprocess), seen = sslrun.load("vit"), []
+    backbone.blocks[-1].register_forward_hook(lambda block, inputs, output: seen.extend([inputs[0], output]))
+    backbone(preprocess(Image.fromarray(texture(16, 16)))[None])
+    assert seen[0].shape == seen[1].shape and seen[0].shape[1] > 1
 
 
 def test_the_python_api(run):

@@ -192,7 +192,7 @@ def test_a_run_on_one_machine_listens_on_loopback_only(endless):
 
 @pytest.mark.slow
 def test_spawned_ranks_equal_forked_ones(images):
-    """Ranks are spawned where there is a GPU."""
+    """Ranks are spawned where the launcher's process has started CUDA."""
     common = [*images, *TINY, "train.steps=2", "distributed.nproc=2"]
     train(*common, "run.dir=forked")
     script = "import sys; from sslrun import processes; from sslrun.apps.cli import main\n"

@@ -1,33 +1,11 @@
 """What a new user is likely to type."""
 
-import json
 from pathlib import Path
 
 import pytest
 
 from sslrun.config.arguments import hydra_arguments
-from sslrun.config.network import take_network
 from tests.support.commands import Command, refused
-
-
-def test_an_untrained_network_sees_the_demo_images_at_the_size_of_training():
-    Command("evaluate", "model=convnet", "model.width=2", "eval=health", "eval.images=16", "out=health.json").wait()
-    assert json.loads(Path("health.json").read_text())["config"]["data"]["size"] == 28
-
-
-@pytest.mark.parametrize(
-    ("data", "weights", "size"),
-    [
-        ({"name": "demo"}, None, 28),
-        ({"name": "torchvision"}, None, 32),
-        ({"name": "demo", "size": 16}, None, 16),
-        ({"name": None, "path": "photos"}, None, None),
-        ({"name": "demo"}, "weights.pt", None),
-        ({"size": None}, None, None),
-    ],
-)
-def test_the_images_choose_the_size_only_where_neither_the_user_nor_weights_do(data, weights, size):
-    assert take_network({"model": {"name": "convnet", "weights": weights}, "data": dict(data)}).size == size
 
 
 @pytest.mark.parametrize(

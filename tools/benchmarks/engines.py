@@ -164,3 +164,7 @@ def main() -> None:
             configs = {name: config_of(model, name) for name in pair}
             ours, theirs = on_ranks(2, functools.partial(side_by_side, configs, args.rounds)).values()
             print(f"{pair[0]} {spread(ours, 2)} s / {pair[1]} {spread(theirs, 2)} s: {ratios(ours, theirs)}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -65,3 +65,7 @@ def main() -> None:
         for what, estimate, real in compare([*CASES[case], *args.overrides])
     ]
     print_table(["model", "", "check", "train", "error"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -84,3 +84,7 @@ def main() -> None:
     print_table([f"{queries:,} queries, bank of {bank:,} x {WIDTH}", "seconds", "times sslrun's"], rows)
     memory = [(f"{size:,}", f"{measure('memory', size):,.0f}") for size in (bank, 10 * bank)]
     print_table(["bank", "peak MB beyond the features"], memory)
+
+
+if __name__ == "__main__":
+    main()

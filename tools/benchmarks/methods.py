@@ -72,3 +72,7 @@ def main() -> None:
         ["method", *scores, "epochs", "threads", "images/s", "minutes", "alarm"],
         [row(name, result, options.out / name) for name, result in zip(options.methods, results, strict=True)],
     )
+
+
+if __name__ == "__main__":
+    main()

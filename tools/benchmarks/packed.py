@@ -31,3 +31,7 @@ def main() -> None:
             rates = alternate({name: contender(stage, config) for name, config in configs.items()}, args.rounds)
             rows = [(name, spread(rates[name]), ratios(rates[name], rates["folder"])) for name in configs]
             print_table([STAGES[stage], "images a CPU-second", "over the folder"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -112,3 +112,7 @@ def main() -> None:
     for first, second in (("workers", "pillow"), ("workers", "decode"), ("whole", "lightly")):
         if second in rates:
             print(f"{STAGES[first]} / {STAGES[second]}: {ratios(rates[first], rates[second])}")
+
+
+if __name__ == "__main__":
+    main()

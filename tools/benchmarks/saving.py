@@ -73,3 +73,7 @@ def main() -> None:
     print_machine()
     times = saving_times(rounds) | {"from SIGTERM to exit": [seconds_to_exit() for _ in range(rounds)]}
     print_table(["", "seconds"], [(name, spread(values, 2)) for name, values in times.items()])
+
+
+if __name__ == "__main__":
+    main()

@@ -114,3 +114,7 @@ def main() -> None:
     results = [measure(paths, args.steps) for paths in args.paths]
     rows = [(name, *(result[name] for result in results)) for name in results[0]]
     print_table(["paths", *(f"{paths:,}" for paths in args.paths)], rows)
+
+
+if __name__ == "__main__":
+    main()

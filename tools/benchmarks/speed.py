@@ -71,7 +71,7 @@ def our_rate(overrides: list[str], batch_size: int, device: str, seconds: float)
 
     def timed(rows: runs.Rows) -> tuple[int, float]:
         clock = runs.clock(rows, batch_size)
-        steps = [step for step in clock if step >= (40 if device == "cuda" else 2)]
+        steps = [step for step in clock if step >= (200 if device == "cuda" else 2)]
         return (steps[-1] - steps[0], clock[steps[-1]] - clock[steps[0]]) if steps else (0, 0)
 
     steps, elapsed = timed(runs.train(overrides, lambda rows, _: timed(rows)[0] >= 2 and timed(rows)[1] >= seconds))
@@ -132,8 +132,11 @@ def peer_contenders(
         contenders["lightly's example"] = functools.partial(rate, "lightly", EXAMPLE_WORKERS, tuned=False)
     for name in peers:
         # Beside a GPU a peer's workers are its limit, so it gets every core that its main process can spare.
-        workers = cores() - 1 if device == "cuda" else max((0, cores()), key=functools.partial(rate, name))
-        contenders[f"{name}, tuned, {workers} workers"] = functools.partial(rate, name, workers)
+        choices = sorted({0, max(1, cores() // 4), cores()})
+        workers = cores() - 1 if device == "cuda" else max(choices, key=functools.partial(rate, name))
+        contenders[f"{name}, tuned: {'bf16' if bf16 else 'fp32'}, {workers} workers"] = functools.partial(
+            rate, name, workers
+        )
     return contenders
 
 
@@ -144,9 +147,8 @@ def linked_classes(photos: Path, folder: Path) -> Path:
     return folder
 
 
-def measure(workload: Workload, photos: Path, peers: dict[str, Peer], peak: float, args: argparse.Namespace) -> None:
+def measure(workload: Workload, images: Path, peers: dict[str, Peer], peak: float, args: argparse.Namespace) -> None:
     batch_size = workload.batch_sizes[args.device == "cuda"]
-    images = args.data / "cifar10" / "test" if _TINY in workload.overrides else photos
     overrides = [*workload.overrides.split(), "data=folder", f"data.path={images}", f"train.batch_size={batch_size}"]
     # Reviews are pauses, which no contender's rate includes. Ten slow steps would outlast the window.
     overrides += [
@@ -172,21 +174,23 @@ def measure(workload: Workload, photos: Path, peers: dict[str, Peer], peak: floa
     print(f"An image takes {operations / 1e9:.2f} GFLOP, so the bare step is at {share:.0%} of the peak.\n", flush=True)
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
+    parser.add_argument("--small-images", type=Path, help="in place of DATA/cifar10/test")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=(known := ["lightly", "stable-pretraining"]), default=known)
     parser.add_argument("--peers-python", default=PEERS_PYTHON, help="the interpreter that has them")
     parser.add_argument("--device", choices=("cpu", "cuda"), default=best_device())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=5, help="least length of one measurement")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     peers = {name: Peer(name, args.peers_python) for name in args.peers}
     print_machine(*(peer.versions for peer in peers.values()), device=args.device)
     precision, peak = in_fork(matrix_peak, args.device)
     print(f"Matrix multiplication peaks at {peak / 1e9:,.0f} GFLOP/s in {precision}.\n", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         photos = linked_classes(args.data / "photos", Path(scratch))
-        for name in args.workloads:
-            measure(WORKLOADS[name], photos, peers, peak, args)
+        small = args.small_images or args.data / "cifar10" / "test"
+        for workload in (WORKLOADS[name] for name in args.workloads):
+            measure(workload, small if _TINY in workload.overrides else photos, peers, peak, args)

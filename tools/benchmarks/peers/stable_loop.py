@@ -3,6 +3,7 @@
 Its default callbacks and loggers are off.
 """
 
+import logging
 from typing import Any
 
 import lightning
@@ -74,6 +75,7 @@ class _Timer(lightning.Callback):
 def speed(job: Job, window: Window) -> dict[str, float]:
     _DEFAULT_CALLBACK_REGISTRY.clear()  # `spt.set` cannot turn off the hardware monitor.
     spt.set(verbose="ERROR")
+    logging.disable(logging.INFO)
     spt.make_it_fast(verbose=False)
     views = {f"{'global' if number < 2 else 'local'}_{number}": _view(job, number) for number in range(len(job.sizes))}
     images, module, timer = job.images(), _module(job), _Timer(job, window)
