@@ -4,6 +4,7 @@ DATA holds cifar10/train and cifar10/test, with class folders. Times leave out l
 """
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
 from sslrun.config.compose import compose_config
@@ -22,8 +23,7 @@ EXAMPLE = [
     *("optim.name=sgd", "optim.lr=0.06", "optim.momentum=0", "optim.weight_decay=0"),
     *("optim.warmup_fraction=0", "optim.final_lr_fraction=1"),
 ]
-SETTINGS = {
-    "sslrun, its recipe": [],
+ABLATIONS = {
     "sslrun, its recipe at 32 px throughout": _FULL_SIZE,
     "sslrun, the settings of lightly's example": EXAMPLE,
 }
@@ -46,14 +46,19 @@ def main() -> None:
     print_machine(lightly.versions, device=args.device)
     common = ["recipe=simclr_cifar10_cpu", f"data.path={images / 'train'}", f"data.val_path={images / 'test'}"]
     common += ["eval.every_steps=1000000", f"distributed.device={args.device}", "distributed.nproc=1"]
-    results = {name: ours([*common, *overrides]) for name, overrides in SETTINGS.items()}
     job = Job(compose_config(*common, *EXAMPLE).stored(), args.device, EXAMPLE_WORKERS, tuned=False, bf16=False)
-    limit_s = args.patience * results["sslrun, its recipe"]["seconds"]
-    results["lightly's example"] = lightly.quality(job, TARGET, limit_s)
+
+    def results() -> Iterator[tuple[str, dict[str, float]]]:
+        """One by one, so that each row is printed when it is known."""
+        yield "sslrun, its recipe", (recipe := ours(common))
+        yield "lightly's example", lightly.quality(job, TARGET, args.patience * recipe["seconds"])
+        for name, overrides in ABLATIONS.items():
+            yield name, ours([*common, *overrides])
+
     print_table(
         ["", "epochs", "seconds", "kNN top-1", f"reached {TARGET}"],
-        [
+        (
             (name, r["epochs"], f"{r['seconds']:.1f}", f"{r['knn']:.1f}", "yes" if r["knn"] >= TARGET else "no")
-            for name, r in results.items()
-        ],
+            for name, r in results()
+        ),
     )

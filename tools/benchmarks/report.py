@@ -1,6 +1,7 @@
 """Alternates contenders, and prints their figures with the hardware."""
 
 import importlib.metadata
+import itertools
 import multiprocessing
 import statistics
 import subprocess
@@ -70,6 +71,6 @@ def ratios(first: Sequence[float], second: Sequence[float]) -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(map(str, row))} |", flush=True)
     print()
