@@ -10,15 +10,15 @@ from tests.support.commands import ROOT
 
 LEVELS = {
     "sslrun": """
-        _version errors settings seeding schedules plugins runtime run_folder data models optim methods engines
+        _version errors settings seeding schedules plugins runtime run_folder data models optim methods adapt engines
         monitor checkpoint weights evaluation diagnostics training launch config commands extend
         api apps __main__
     """,
     "sslrun.data": """
-        config batch source datasets sampler subset fingerprint in_memory images index sources locate splits
+        config batch source datasets sampler subset fingerprint in_memory images index sources locate splits masks
         views loading
     """,
-    "sslrun.commands": "train check doctor evaluate embed export pack submit",
+    "sslrun.commands": "train check doctor evaluate compare embed export pack submit",
 }
 """The members of these packages, each of which imports only from those before it."""
 

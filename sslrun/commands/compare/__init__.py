@@ -1,0 +1,1 @@
+"""`sslrun compare` scores several networks on the same images."""
