@@ -29,6 +29,7 @@ class Stream(enum.IntEnum):
     SUBSET = 11
     EVALUATION = 12
     MONITOR = 13
+    ORIENTATION = 14
 
 
 _METHOD_STREAMS = {"sslrun.mask": Stream.MASK, "sslrun.directions": Stream.DIRECTIONS}

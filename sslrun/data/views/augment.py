@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.data.views import color
-from sslrun.data.views.parameters import COLUMNS, CONTRAST, HUE, SATURATION, AugmentParameters, draw
+from sslrun.data.views.parameters import COLUMNS, CONTRAST, HUE, SATURATION, AugmentParameters, draw, draw_orientation
 from sslrun.runtime import comm
 from sslrun.runtime.hardware import send
 
@@ -41,6 +41,7 @@ class Augmenter:
 
     def __call__(self, crops: Tensor, view: int, keys: np.ndarray, table: Tensor | None = None) -> Tensor:
         """Return one augmented view. Given its `AugmentParameters.table` on a GPU, Triton kernels do the work."""
+        crops = self._orient(crops, view, keys)
         kernels = None
         if table is not None:
             kernels = _triton_kernels(self._device, self._dtype)
@@ -76,6 +77,19 @@ class Augmenter:
             images = images.mul_(self._scale).add_(self._shift).contiguous(memory_format=torch.channels_last)
             result.permute(0, 2, 3, 1).index_copy_(0, index, images.permute(0, 2, 3, 1))
         return result
+
+    def _orient(self, crops: Tensor, view: int, keys: np.ndarray) -> Tensor:
+        """Return the crops with their vertical flips and quarter turns."""
+        if not (self._views.vertical_flip_p or self._views.quarter_turn_p):
+            return crops
+        flipped, turned = draw_orientation(self._views, view, keys)
+        if flipped.any():
+            rows = self._rows(flipped)
+            crops = crops.index_copy(0, rows, crops.index_select(0, rows).flip(1))
+        if turned.any():
+            rows = self._rows(turned)
+            crops = crops.index_copy(0, rows, crops.index_select(0, rows).rot90(1, (1, 2)))
+        return crops
 
     def _distort_(self, images: Tensor, draws: AugmentParameters) -> None:
         self._jitter_(images, draws)

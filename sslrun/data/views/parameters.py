@@ -62,3 +62,9 @@ def draw(views: ViewsConfig, view: int, keys: np.ndarray) -> AugmentParameters:
         sigma=np.interp(sigma, (0, 1), views.blur_sigma) * (blur < blur_p),
         solarize=solarize < solarize_p,
     )
+
+
+def draw_orientation(views: ViewsConfig, view: int, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return which of the samples with these keys are flipped from top to bottom, and which are turned by a quarter."""
+    flip, turn = uniform(view_keys(keys, view), Stream.ORIENTATION, 2).T
+    return flip < views.vertical_flip_p, turn < views.quarter_turn_p

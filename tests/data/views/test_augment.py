@@ -98,3 +98,18 @@ def test_normalize_is_torchvisions_and_restore_undoes_it():
     plain = crops.permute(0, 3, 1, 2) / 255
     torch.testing.assert_close(augmenter.normalize(crops), TF.normalize(plain, DataConfig().mean, DataConfig().std))
     torch.testing.assert_close(augmenter.restore(augmenter.normalize(crops)), plain)
+
+
+def test_flips_and_quarter_turns_give_the_eight_orientations_equally_often():
+    views = ViewsConfig(vertical_flip_p=0.5, quarter_turn_p=0.5, jitter_p=0, grayscale_p=0)
+    augmenter = Augmenter(DataConfig(), views, torch.device("cpu"), torch.float64)
+    crop = torch.from_numpy(texture(6, 6, 0))
+    crops = crop.repeat(1600, 1, 1, 1)
+    shown = augmenter.restore(augmenter(crops, 0, derive(np.arange(1600))))
+    image = crop.permute(2, 0, 1).double() / 255
+    orientations = [
+        TF.rotate(side, angle) for side in (image, TF.horizontal_flip(image)) for angle in (0, 90, 180, 270)
+    ]
+    counts = [int(((shown - orientation).abs().amax(dim=(1, 2, 3)) < 1e-9).sum()) for orientation in orientations]
+    assert sum(counts) == 1600 and min(counts) > 150
+    assert (crops == crop).all()
