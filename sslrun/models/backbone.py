@@ -1,10 +1,16 @@
 import abc
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
+from sslrun.errors import UserError
 from sslrun.models.config import ModelConfig
+
+
+class NoFeatureMaps(UserError):
+    """The backbone gives one vector for each image, and no more."""
 
 
 class Backbone(nn.Module, abc.ABC):
@@ -19,6 +25,14 @@ class Backbone(nn.Module, abc.ABC):
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
         """Map images [n, 3, side, side] to [n, feature_dim]. Any random choice about a row follows from its key."""
 
+    def feature_maps(self, images: Tensor, layers: Sequence[int] | None = None) -> list[Tensor]:
+        """Return a map [n, width, rows, columns] for each of `layers`, by default for the last one.
+
+        The images need not be square. Layers are a transformer's blocks or a convnet's stages, counted from 0 or, if
+        negative, from the end. A backbone may leave this out, and then serves all that needs no patch features.
+        """
+        raise no_feature_maps(self)
+
     @abc.abstractmethod
     def units(self) -> list[nn.Module]:
         """Return the blocks that are sharded, recomputed and compiled one by one, from input to output.
@@ -29,6 +43,39 @@ class Backbone(nn.Module, abc.ABC):
     def plain(self) -> nn.Module:
         """Return the module whose tensors have the names that they have in weights files."""
         return self
+
+
+def no_feature_maps(network: nn.Module) -> NoFeatureMaps:
+    return NoFeatureMaps(
+        f"{type(network).__name__} gives no patch features.\n"
+        "Give the backbone a method feature_maps(images, layers=None) that returns a list of "
+        "[n, width, rows, columns], or choose another model."
+    )
+
+
+def layer_numbers(layers: Sequence[int] | None, count: int) -> list[int]:
+    """Return the argument `layers` of `feature_maps` as numbers from 0, for a backbone with `count` layers."""
+    if layers is None:
+        return [count - 1]
+    for layer in layers:
+        if not -count <= layer < count:
+            raise UserError(
+                f"The backbone has {count} layers with a feature map, so there is no layer {layer}.\n"
+                f"Count from 0 to {count - 1}, or from -1 for the last."
+            )
+    return [layer % count for layer in layers]
+
+
+def maps_of_stages(stages: Sequence[nn.Module], images: Tensor, layers: Sequence[int] | None) -> list[Tensor]:
+    """Pass the images through one stage after the other, and return the outputs that `layers` asks for."""
+    numbers = layer_numbers(layers, len(stages))
+    maps = {}
+    hidden = images
+    for number, stage in enumerate(stages):
+        hidden = stage(hidden)
+        if number in numbers:
+            maps[number] = hidden
+    return [maps[number] for number in numbers]
 
 
 def units_of(root: nn.Module) -> list[nn.Module]:

@@ -1,9 +1,10 @@
 from collections import OrderedDict
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor, nn
 
-from sslrun.models.backbone import Backbone
+from sslrun.models.backbone import Backbone, maps_of_stages
 from sslrun.models.config import ConvNetConfig
 
 
@@ -24,6 +25,9 @@ class ConvNet(Backbone):
 
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
         return self.layers(images).mean(dim=(2, 3))
+
+    def feature_maps(self, images: Tensor, layers: Sequence[int] | None = None) -> list[Tensor]:
+        return maps_of_stages(list(self.layers), images, layers)
 
     def units(self) -> list[nn.Module]:
         return list(self.layers)

@@ -1,9 +1,11 @@
+from collections.abc import Sequence
+
 import numpy as np
 from torch import Tensor, nn
 from torchvision.models import resnet
 
 from sslrun.data.config import SMALL_IMAGE_SIDE
-from sslrun.models.backbone import Backbone
+from sslrun.models.backbone import Backbone, maps_of_stages
 from sslrun.models.config import ResNetConfig
 
 _LAYOUTS = {"resnet18": (resnet.BasicBlock, [2, 2, 2, 2]), "resnet50": (resnet.Bottleneck, [3, 4, 6, 3])}
@@ -22,6 +24,12 @@ class ResNet(resnet.ResNet, Backbone):
 
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
         return resnet.ResNet.forward(self, images)
+
+    def feature_maps(self, images: Tensor, layers: Sequence[int] | None = None) -> list[Tensor]:
+        """The layers are the stem and the four stages, as in timm."""
+        stem = nn.Sequential(self.conv1, self.bn1, self.relu)
+        first_stage = nn.Sequential(self.maxpool, self.layer1)
+        return maps_of_stages([stem, first_stage, self.layer2, self.layer3, self.layer4], images, layers)
 
     def units(self) -> list[nn.Module]:
         return [block for stage in range(1, 5) for block in self.get_submodule(f"layer{stage}").children()]

@@ -1,13 +1,15 @@
 """Makes a backbone of a network that was written without sslrun in mind."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from sslrun.models.backbone import Backbone
+from sslrun.errors import UserError
+from sslrun.models.backbone import Backbone, no_feature_maps
 from sslrun.models.keyed_dropout import key_random_layers
+from sslrun.models.library_maps import network_maps
 
 
 class Wrapped(Backbone):
@@ -26,6 +28,14 @@ class Wrapped(Backbone):
         if self.training and self._draws.layers:
             self._draws.start_pass(keys, images.device)
         return self.network(images)
+
+    def feature_maps(self, images: Tensor, layers: Sequence[int] | None = None) -> list[Tensor]:
+        if type(self).forward is not Wrapped.forward:
+            # A subclass's own forward may alter the images, and the network's maps would not show that.
+            raise no_feature_maps(self)
+        if self.training and self._draws.layers:
+            raise UserError("Feature maps are computed without dropout.\nCall the backbone's eval() first.")
+        return network_maps(self.network, images, layers)
 
     def units(self) -> list[nn.Module]:
         return self._units
