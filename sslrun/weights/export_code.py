@@ -16,6 +16,24 @@ from sslrun.weights.network import Network
 from sslrun.weights.position_embedding import fit_positions
 from sslrun.weights.preprocessing import Preprocessing
 
+# Both give sslrun's very pixels. Pillow's resizing would round some of them the other way.
+_WITH_TORCH = """\
+    pixels = torch.tensor(pixels).permute(2, 0, 1)[None]
+    pixels = torch.nn.functional.interpolate(pixels, ({size}, {size}), mode="bilinear", antialias=True)[0]
+    mean, std = torch.tensor([{mean}, {std}])[..., None, None]
+    return ((pixels / 255 - mean) / std).contiguous()"""
+_WITH_NUMPY = """\
+    # An antialiased bilinear filter, rounded to 15 bits as torch's is.
+    distances = np.arange(side) + 0.5 - (np.arange({size})[:, None] + 0.5) * (side / {size})
+    weights = (1 - np.abs(distances) / max(side / {size}, 1)).clip(0)
+    weights /= weights.sum(axis=1, keepdims=True)
+    unit = 2 ** min(22, int(np.log2(32767.5 / weights.max())))
+    weights = np.floor(weights * unit + 0.5) / unit
+    pixels = np.floor(pixels.transpose(2, 0, 1) @ weights.T + 0.5).clip(0, 255)
+    pixels = np.floor(weights @ pixels + 0.5).clip(0, 255)
+    mean, std = np.array([{mean}, {std}])[..., None, None]
+    return ((pixels / 255 - mean) / std).astype(np.float32, order="C")"""
+
 
 class Equivalent(NamedTuple):
     """Describes the same network in another library."""
@@ -122,20 +140,19 @@ def library_code(equivalent: Equivalent, path: Path, preprocessing: Preprocessin
         read = f"load_file({str(path)!a})"
     lines = [*equivalent.lines, f"model.load_state_dict({read})", "model.eval()"]
     use = 'model(preprocess(Image.open("cat.jpg"))[None])'
-    return _program(imports, lines, preprocessing, "torch.from_numpy(pixels)", use)
+    return _program(imports, lines, preprocessing, _WITH_TORCH, use)
 
 
 def onnx_code(path: Path, preprocessing: Preprocessing) -> str:
     lines = [f'session = onnxruntime.InferenceSession({str(path)!a}, providers=["CPUExecutionProvider"])']
     use = 'session.run(["features"], {"images": preprocess(Image.open("cat.jpg"))[None]})[0]'
-    return _program(["import onnxruntime"], lines, preprocessing, "pixels", use)
+    return _program(["import onnxruntime"], lines, preprocessing, _WITH_NUMPY, use)
 
 
-def _program(imports: list[str], lines: list[str], preprocessing: Preprocessing, result: str, use: str) -> str:
+def _program(imports: list[str], lines: list[str], preprocessing: Preprocessing, resizing: str, use: str) -> str:
     imports = [*imports, "import numpy as np", "from PIL import Image, ImageOps"]
     header = "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line)))
     body = "\n".join(lines)
-    size = preprocessing.size
     return f"""\
 {header}
 
@@ -149,10 +166,8 @@ def preprocess(image):
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     side = round(min(image.size) * {preprocessing.crop_fraction})
     left, top = (image.width - side) // 2, (image.height - side) // 2
-    image = image.crop((left, top, left + side, top + side)).resize(({size}, {size}), Image.Resampling.BILINEAR)
-    pixels = (np.asarray(image) / 255 - {preprocessing.mean}) / {preprocessing.std}
-    pixels = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
-    return {result}
+    pixels = np.asarray(image)[top : top + side, left : left + side]
+{resizing.format(size=preprocessing.size, mean=preprocessing.mean, std=preprocessing.std)}
 
 
 # features = {use}

@@ -29,8 +29,8 @@ def stored_form(config: PackConfig, source: Source, index: int) -> Stored:
         if isinstance(picture, EncodedImage):
             return Stored(original, picture.format.lower().replace("jpeg", "jpg"), len(original))
         return Stored(_encoded(Image.fromarray(np.ascontiguousarray(pixels)), format="PNG"), "png", pixels.nbytes)
-    reduction = max(r for r in picture.reductions if shorter >= r * config.shorter_side)
-    pixels = picture.pixels(reduction)
+    # A reduced decoding pads the edges, so a JPEG would shrink to other pixels than a PNG of the same picture.
+    pixels = picture.pixels()
     height, width = (round(side * config.shorter_side / shorter) for side in picture.shape)
     image = Image.fromarray(np.ascontiguousarray(pixels)).resize((width, height), Image.Resampling.LANCZOS)
     original_bytes = len(original) or pixels.nbytes

@@ -2,11 +2,11 @@
 
 import contextlib
 import io
-import os
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import simplejpeg
 from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngStream
 
 from sslrun.data.images.pillow import open_image
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from sslrun.data.images.tiff import Tiff
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+_ORIENTATION_HOLDERS = {"exif", "Raw profile type exif", "XML:com.adobe.xmp", "xmp"}
+"""Pillow's `exif_transpose` looks for the orientation in these entries of an image's `info`."""
 
 MAX_PIXELS = 2**28
 """This is above the 200 million of the largest phone cameras, and takes the place of Pillow's lower limit."""
@@ -58,9 +61,7 @@ def _parsed(file: BinaryIO) -> Header:
         return Header(tiff.size, tiff.orientation, "TIFF", tiff=tiff)
     image = open_image(file)
     if image.format == "PNG":
-        exif = _late_exif(file)
-        if exif:
-            image.info.setdefault("exif", exif)
+        image.info.update(_png_metadata(file))
     name = str(image.format)
     return Header(image.size, _orientation(image), name, name == "JPEG" and image.mode in ("RGB", "L"))
 
@@ -84,25 +85,28 @@ def _has_exif(jpeg: bytes) -> bool:
     return False
 
 
-def _late_exif(png: BinaryIO) -> bytes:
-    """Return a PNG's EXIF chunk wherever it is. Pillow's header ends at the pixels, and it may follow them."""
-    png.seek(8)
+def _png_metadata(png: BinaryIO) -> dict:
+    """Return a PNG's EXIF data and texts. Pillow's header ends at the pixels, and they may follow those."""
+    chunks = PngStream(png)
+    position = 8
     while True:
+        png.seek(position)
         start = png.read(8)
-        if len(start) < 8 or not start[4:].isalpha():
-            return b""
+        if len(start) < 8 or not start[4:].isalpha() or start[4:] == b"IEND":
+            return chunks.im_info
         length = int.from_bytes(start[:4], "big")
-        if start[4:] == b"eXIf":
-            return png.read(min(length, 2**16))
-        png.seek(length + 4, os.SEEK_CUR)
+        if start[4:] in _PNG_METADATA:
+            with contextlib.suppress(SyntaxError, OSError, ValueError):  # Decoding the pixels judges the file.
+                chunks.call(start[4:], position + 8, length)
+        position += length + 12
 
 
 def _orientation(image: Image.Image) -> int:
-    # Without this entry, PNG's getexif would decode the whole image.
-    if "exif" not in image.info:
+    if _ORIENTATION_HOLDERS.isdisjoint(image.info):
         return 1
     try:
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        # PNG's own getexif would decode the whole image.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     except (SyntaxError, OSError, ValueError):  # Damaged metadata leaves the pixels usable.
         return 1
     if isinstance(orientation, int) and 1 <= orientation <= 8:

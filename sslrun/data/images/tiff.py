@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import re
 import threading
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -49,7 +50,7 @@ class Tiff:
                 sides = " x ".join(map(str, shape))
                 raise ValueError(f"it is a stack of {sides} values, and not one picture of at most four channels")
         self.size = (page.imagewidth, page.imagelength)
-        orientation = page.tags.valueof("Orientation", 1)
+        orientation = page.tags.valueof("Orientation", _orientation_in_xmp(page.tags.valueof("XMP")))
         self.orientation = int(orientation) if orientation in range(1, 9) else 1
         bits = page.bitspersample if isinstance(page.bitspersample, int) else 8
         self.white = 2 ** min(bits, 16) - 1
@@ -94,3 +95,9 @@ class Tiff:
 
 def _has_codec(page: tifffile.TiffPage) -> bool:
     return page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor in tifffile.TIFF.UNPREDICTORS
+
+
+def _orientation_in_xmp(xmp: object) -> int:
+    """Return the orientation by which Pillow turns a TIFF that lacks the tag."""
+    match = re.search(rb'tiff:Orientation(?:="|>)([0-9])', xmp) if isinstance(xmp, bytes) else None
+    return int(match[1]) if match else 1

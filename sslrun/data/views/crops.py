@@ -131,7 +131,8 @@ class Cropper:
         failures = []
         tiny = {}
         for place, (row, picture) in enumerate(pictures.items()):
-            reduction = _reduction(picture, downscales[place])
+            # A centre crop comes from the full decoding, so that it does not depend on the file's format.
+            reduction = _reduction(picture, downscales[place]) if self._views else 1
             try:
                 pixels = picture.pixels(reduction)
             except UnreadableImage as error:
