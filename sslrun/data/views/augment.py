@@ -83,12 +83,13 @@ class Augmenter:
         if not (self._views.vertical_flip_p or self._views.quarter_turn_p):
             return crops
         flipped, turned = draw_orientation(self._views, view, keys)
-        if flipped.any():
-            rows = self._rows(flipped)
-            crops = crops.index_copy(0, rows, crops.index_select(0, rows).flip(1))
+        # Between the two flips, a turn would make one undo the other.
         if turned.any():
             rows = self._rows(turned)
             crops = crops.index_copy(0, rows, crops.index_select(0, rows).rot90(1, (1, 2)))
+        if flipped.any():
+            rows = self._rows(flipped)
+            crops = crops.index_copy(0, rows, crops.index_select(0, rows).flip(1))
         return crops
 
     def _distort_(self, images: Tensor, draws: AugmentParameters) -> None:

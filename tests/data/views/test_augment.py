@@ -107,9 +107,7 @@ def test_flips_and_quarter_turns_give_the_eight_orientations_equally_often():
     crops = crop.repeat(1600, 1, 1, 1)
     shown = augmenter.restore(augmenter(crops, 0, derive(np.arange(1600))))
     image = crop.permute(2, 0, 1).double() / 255
-    orientations = [
-        TF.rotate(side, angle) for side in (image, TF.horizontal_flip(image)) for angle in (0, 90, 180, 270)
-    ]
+    orientations = [side.rot90(turns, (1, 2)) for side in (image, TF.horizontal_flip(image)) for turns in range(4)]
     counts = [int(((shown - orientation).abs().amax(dim=(1, 2, 3)) < 1e-9).sum()) for orientation in orientations]
     assert sum(counts) == 1600 and min(counts) > 150
     assert (crops == crop).all()
