@@ -1,9 +1,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sslrun.errors import UserError
 from sslrun.settings import Section, setting
 
 PRETRAINED = "pretrained"
+HUB_PREFIX = "hf://"
+
+VIT_WIDTHS = {"vit_tiny": 192, "vit_small": 384, "vit_base": 768}
+HEAD_WIDTH = 64
+"""An attention head has this width, unless `model.heads` says otherwise."""
 
 
 @dataclass
@@ -14,8 +20,8 @@ class _Named(Section):
 @dataclass(kw_only=True)  # So that a subclass may add keys without a default.
 class ModelConfig(_Named):
     weights: str | None = setting(
-        "The backbone starts from these weights: a file, a run folder, a checkpoint folder, "
-        "or `pretrained` to download the model's own.",
+        "The backbone starts from these weights: hf://OWNER/NAME on the Hugging Face hub, with @REVISION if wanted; "
+        "a file; the folder of a model, a run or a checkpoint; or `pretrained` to download the model's own.",
         None,
         text=True,
     )
@@ -49,10 +55,7 @@ class ViTConfig(ModelConfig):
     )
     depth: int = setting("The ViT has this many transformer blocks.", 12, at_least=1)
     width: int | None = setting(
-        "The ViT's tokens have this width, which must be a multiple of 64, the width of one attention head; "
-        "null takes 192, 384 or 768 by the model's name.",
-        None,
-        at_least=64,
+        "The ViT's tokens have this width; null takes 192, 384 or 768 by the model's name.", None, at_least=1
     )
     registers: int = setting(
         "The ViT gets this many register tokens, which have no position, as in DINOv2.", 0, at_least=0
@@ -69,6 +72,65 @@ class ViTConfig(ModelConfig):
         at_least=0,
         below=1,
     )
+    heads: int | None = setting(
+        "The ViT has this many attention heads; null takes one for every 64 of `model.width`.", None, at_least=1
+    )
+    mlp_width: int | None = setting(
+        "The MLP of each block has this many hidden units; null takes four times `model.width`.", None, at_least=1
+    )
+    swiglu: bool = setting("Gate the MLP's hidden units with SwiGLU in place of GELU, as ViT-g/14 does.", False)
+    qkv_bias: str = setting(
+        "Queries, keys and values all have a bias, or none has. With `query_value` the keys have none, as in DINOv3.",
+        "all",
+        choices=("all", "query_value", "none"),
+    )
+    norm_eps: float = setting("The ViT's layer norms add this to the variance.", 1e-6, above=0)
+    pooling: str = setting(
+        "The ViT's feature is its class token, or the mean of its patch tokens.", "class", choices=("class", "mean")
+    )
+    position_grid: int | None = setting(
+        "The position embedding is kept for this many patches a side, and resized for each image; "
+        "null takes the patches of `data.size`.",
+        None,
+        at_least=1,
+    )
+    position_antialias: bool = setting("Resize the position embedding with antialiasing, as timm does.", True)
+    rope_base: float | None = setting(
+        "Rotary positions with this base replace the position embedding, as in DINOv3, which has 100; "
+        "null keeps the embedding.",
+        None,
+        above=1,
+    )
+    rope_rescale: float | None = setting(
+        "In training, each view's rotary coordinates are scaled by a random factor between this and its inverse, "
+        "as in DINOv3, which has 2; null leaves them alone.",
+        None,
+        at_least=1,
+    )
+
+    @property
+    def token_width(self) -> int:
+        return self.width or VIT_WIDTHS[self.name]
+
+    @property
+    def head_count(self) -> int:
+        return self.heads or self.token_width // HEAD_WIDTH
+
+    def check(self) -> None:
+        width = self.token_width
+        if self.heads is None and width % HEAD_WIDTH:
+            raise UserError(
+                f"model.width={width} is not a multiple of {HEAD_WIDTH}, the width of one head.\n"
+                "Choose another width, or give model.heads."
+            )
+        if width % self.head_count:
+            raise UserError(f"model.width={width} is not a multiple of model.heads={self.heads}.")
+        if self.rope_base is not None and width % (4 * self.head_count):
+            raise UserError(f"Rotary positions need model.width={width} to be a multiple of 4 for each head.")
+        if self.rope_base is None and self.rope_rescale is not None:
+            raise UserError("model.rope_rescale scales rotary positions.\nAdd model.rope_base=100, or leave it out.")
+        if self.sincos and self.rope_base is None and width % 4:
+            raise UserError(f"model.sincos=true needs model.width={width} to be a multiple of 4.")
 
 
 @dataclass
