@@ -1,10 +1,12 @@
 """Pairs features with their labels, and computes accuracies from class scores."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from sslrun.evaluation.headline import IMAGE_SCORES
 
 
 class Labelled(NamedTuple):
@@ -34,7 +36,7 @@ def percent(hits: Tensor) -> float:
     return 100 * int(hits.sum()) / len(hits)
 
 
-def accuracies(places: Tensor, labels: Tensor, classes: int) -> dict[str, float | None]:
+def accuracies(places: Tensor, labels: Tensor, classes: int) -> dict[str, Any]:
     """Return the accuracies in percent. `top5` is None with five classes or fewer, where it is always 100."""
     counts = labels.bincount()
     right = labels[places == 0].bincount(minlength=len(counts))
@@ -42,4 +44,5 @@ def accuracies(places: Tensor, labels: Tensor, classes: int) -> dict[str, float 
         "top1": percent(places == 0),
         "top5": percent(places < 5) if classes > 5 else None,
         "mean_class_top1": 100 * float((right.double() / counts)[counts > 0].mean()),
+        IMAGE_SCORES: (100 * (places == 0)).tolist(),
     }

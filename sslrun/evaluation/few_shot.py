@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sslrun.data.subset import places_in_class
 from sslrun.evaluation.accuracy import Labelled, percent
+from sslrun.evaluation.headline import IMAGE_SCORES
 from sslrun.evaluation.ranking import precisions
 from sslrun.runtime.rank_sync import Advance, ignore_progress
 from sslrun.seeding import Stream, derive
@@ -107,19 +108,22 @@ def low_shot_scores(
     rows = []
     for turn, shots in enumerate(all_shots):
         results = np.zeros((len(costs), 2, len(places)))
+        times_right = np.zeros((len(costs), len(test.labels)))
         for draw, drawn in enumerate(places):
             classifier = FewShotClassifier(train.take(drawn < shots), kind)
             for number, cost in enumerate(costs):
                 classifier.fit(cost, functools.partial(advance, (turn + draw / len(places)) / len(all_shots)))
                 scores = classifier(test.features)
-                results[number, :, draw] = (
-                    percent(classifier.classes[scores.argmax(dim=1)] == test.labels),
-                    mean_average_precision(scores, classifier.classes, test.labels),
-                )
+                hits = classifier.classes[scores.argmax(dim=1)] == test.labels
+                mean_precision = mean_average_precision(scores, classifier.classes, test.labels)
+                results[number, :, draw] = (percent(hits), mean_precision)
+                times_right[number] += hits.cpu().numpy()
         by_cost = [{"cost": cost, **_summary(*result)} for cost, result in zip(costs, results, strict=True)]
         best = max(by_cost, key=lambda row: row["map" if kind == "svm" else "top1"])
         rows.append({"shots": shots, **best, "by_cost": by_cost})
-    return {key: rows[-1][key] for key in ("top1", "top1_std", "map", "map_std")} | {"by_shots": rows}
+    image_scores = 100 * times_right[by_cost.index(best)] / len(places)
+    of_most_shots = {key: rows[-1][key] for key in ("top1", "top1_std", "map", "map_std")}
+    return of_most_shots | {"by_shots": rows, IMAGE_SCORES: image_scores.tolist()}
 
 
 def _summary(top1: np.ndarray, mean_precision: np.ndarray) -> dict[str, Any]:

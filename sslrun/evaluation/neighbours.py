@@ -1,5 +1,7 @@
 """Finds nearest neighbours by cosine similarity, in tiles, so that memory never grows with queries times bank."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -52,7 +54,7 @@ class KnnClassifier:
 
 def knn_scores(
     train: Labelled, test: Labelled, k: int, temperature: float, advance: Advance = ignore_progress
-) -> dict[str, float | None]:
+) -> dict[str, Any]:
     classifier = KnnClassifier(*train, k, temperature)
     places = []
     for start in range(0, len(test.labels), _QUERY_ROWS):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sslrun.errors import UserError
 from sslrun.evaluation.accuracy import Labelled, percent
+from sslrun.evaluation.headline import IMAGE_SCORES
 from sslrun.runtime.rank_sync import Advance, ignore_progress
 
 _SCORES_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
@@ -71,4 +72,5 @@ def retrieval_scores(
         **{f"recall_at_{k}": percent(first_hits < k) for k in sorted(recall_at)},
         "map": 100 * float(torch.cat(averages).mean()),
         "queries": len(first_hits),
+        IMAGE_SCORES: (100 * torch.cat(averages)).tolist(),
     }

@@ -11,6 +11,7 @@ from sslrun.commands.evaluate.finetune import finetune, finetuning_digest, run_f
 from sslrun.commands.evaluate.prepare import destination, prepare, warn_of_skipped
 from sslrun.commands.train.versions import versions
 from sslrun.evaluation.context import Context
+from sslrun.evaluation.headline import IMAGE_SCORES
 from sslrun.evaluation.protocols.registry import PROTOCOLS
 from sslrun.evaluation.results import write_scores
 from sslrun.monitor.console import logging_to_console
@@ -27,21 +28,32 @@ def evaluate_rank(job: Job, device: torch.device, cores: int) -> str | None:
         if job.eval.trains:
             digest = finetuning_digest(job, digest)
         out = destination(job, digest, ".json")
+    result = score(job, network, context, digest)
+    if result is None:
+        return None
+    if comm.rank() == 0:
+        result.pop(IMAGE_SCORES, None)
+        with logging_to_console(True):
+            warn_of_skipped(context, out)
+            log.info(f"\n{PROTOCOLS[job.name](job.eval).table(result)}\n")
+            write_scores(out, result)
+            log.info(f"Wrote {out}")
+    comm.barrier()  # A launcher may end all ranks once one has left.
+    return str(out)
+
+
+def score(job: Job, network: Network, context: Context, digest: str) -> dict[str, Any] | None:
+    """Run the protocol, after any fine-tuning. Return the result, which only rank 0 has, or None after a stop."""
     training: dict[str, Any] | None = {}
     if job.eval.trains:
         training = finetune(job, network, context, run_folder(job, digest))
     if training is None:
         return None
-    protocol = PROTOCOLS[job.name](job.eval)
     with logging_to_console(comm.rank() == 0):
-        scores = protocol.run(context) | training
-        if comm.rank() == 0:
-            warn_of_skipped(context, out)
-            log.info(f"\n{protocol.table(scores)}\n")
-            write_scores(out, {"protocol": job.name, **scores, **_circumstances(job, network, context)})
-            log.info(f"Wrote {out}")
-    comm.barrier()  # A launcher may end all ranks once one has left.
-    return str(out)
+        scores = PROTOCOLS[job.name](job.eval).run(context) | training
+    if comm.rank():
+        return {}
+    return {"protocol": job.name, **scores, **_circumstances(job, network, context)}
 
 
 def _circumstances(job: Job, network: Network, context: Context) -> dict[str, Any]:

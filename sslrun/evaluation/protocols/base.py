@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from sslrun.evaluation.headline import TOP1, Headline
 from sslrun.settings import Section, setting
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class EvalProtocol(abc.ABC):
     """Scores a network. It holds only its config, so one protocol may score several networks in turn."""
 
     Config: ClassVar[type[EncodingConfig]] = EncodingConfig
+    headline: ClassVar[Headline] = TOP1
 
     def __init__(self, config: Any) -> None:
         self.config = config

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from sslrun.evaluation.headline import Headline
 from sslrun.evaluation.protocols.base import EvalProtocol, Scores, SplitConfig
 from sslrun.evaluation.tables import aligned
 from sslrun.settings import setting
@@ -19,6 +20,7 @@ class HealthConfig(SplitConfig):
 class Health(EvalProtocol):
     Config = HealthConfig
     config: HealthConfig
+    headline = Headline("rankme", "RankMe")
 
     def run(self, context: "Context") -> Scores:
         from sslrun.data.subset import sample_of

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from sslrun.evaluation.headline import Headline
 from sslrun.evaluation.protocols.base import EncodingConfig, EvalProtocol, Scores
 from sslrun.evaluation.tables import aligned
 from sslrun.settings import setting
@@ -19,6 +20,7 @@ class RetrievalConfig(EncodingConfig):
 class Retrieval(EvalProtocol):
     Config = RetrievalConfig
     config: RetrievalConfig
+    headline = Headline("map", "mAP %")
 
     def run(self, context: "Context") -> Scores:
         from sslrun.evaluation.ranking import retrieval_scores

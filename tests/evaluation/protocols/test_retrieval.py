@@ -25,6 +25,7 @@ def test_retrieval_equals_a_full_ranking(monkeypatch, among_themselves):
     recalls = {f"recall_at_{k}": 100 * np.mean(np.array(first_hits) < k) for k in (1, 3, 1000)}
     expected = {"top1": recalls["recall_at_1"], **recalls, "map": 100 * np.mean(averages), "queries": len(averages)}
     scores = ranking.retrieval_scores(gallery, None if among_themselves else queries, [1, 3, 1000])
+    assert sorted(scores.pop("image_scores")) == pytest.approx(sorted(100 * np.array(averages)))
     assert scores == pytest.approx(expected) and scores["queries"] == (60 if among_themselves else 28)
 
 
