@@ -45,7 +45,12 @@ class DataConfig(Section):
         operational=True,
         path=True,
     )
-    size: int = setting("Sets the side of the global views, in pixels.", 224, at_least=8, at_most=4096)
+    size: int = setting(
+        "Sets the side of the global views, in pixels, and the shorter side of a whole image in a segmentation.",
+        224,
+        at_least=8,
+        at_most=4096,
+    )
     mean: list[float] = setting(
         "This mean is subtracted from RGB values in [0, 1] to normalise them.", [0.485, 0.456, 0.406], length=3
     )
@@ -121,6 +126,27 @@ class DataConfig(Section):
     )
     fraction_seed: int = setting(
         "This seed chooses the images that `data.fraction` keeps, whatever `seed` is.", 0, at_least=0, below=2**63
+    )
+    masks: str | None = setting(
+        "Locates the folder of the training images' segmentation masks. A mask has its image's relative path, "
+        "apart from the extension.",
+        None,
+        operational=True,
+        path=True,
+    )
+    val_masks: str | None = setting(
+        "Locates the folder of the validation images' segmentation masks.", None, operational=True, path=True
+    )
+    mask_classes: str | None = setting(
+        "Names a text file that lists the masks' classes, one a line; null takes the values in `data.masks`.",
+        None,
+        operational=True,
+        path=True,
+    )
+    require_masks: bool = setting(
+        "An image without a mask is an error; with false, a segmentation uses only the images that have one.",
+        True,
+        operational=True,
     )
 
     def check(self) -> None:

@@ -30,6 +30,21 @@ class EvalConfig(Section):
     temperature: float = setting(
         "In validation's kNN, a neighbour's vote weighs exp(similarity / temperature).", 0.07, above=0, operational=True
     )
+    mask_images: int = setting(
+        "With masks, `val/miou` uses at most this many training images and as many validation images.",
+        256,
+        at_least=1,
+        operational=True,
+    )
+    patch_bank_size: int = setting(
+        "With masks, `val/miou` compares with at most this many patches of the training images.",
+        50_000,
+        at_least=1,
+        operational=True,
+    )
+    ignore_index: int | None = setting(
+        "Pixels with this value in their mask do not count in `val/miou`; with null, all do.", 255, operational=True
+    )
 
     def interval(self, total_steps: int, steps_per_epoch: int) -> int:
         return self.every_steps or steps_per_epoch * math.ceil(total_steps / steps_per_epoch / 5)

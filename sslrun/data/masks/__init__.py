@@ -1,0 +1,1 @@
+"""Segmentation masks: their files, their classes, and the images that they belong to."""

@@ -1,0 +1,1 @@
+"""What is made of feature maps: segmentation by frozen patch features, and pictures of them."""
