@@ -1,25 +1,25 @@
-"""Decides where a command takes its network from: `run.dir`, or `model` with `model.weights`."""
+"""Decides where a command takes its network from: `run.dir`, `model.weights`, or an untrained `model`."""
 
 import dataclasses
 import os
 import typing
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from sslrun.config.exports import read_export_settings
+from sslrun.config.from_weights import followed_model
 from sslrun.config.parse import absolute_path, make_weights_absolute
 from sslrun.config.validate import checked, fill
 from sslrun.data.config import DataConfig
 from sslrun.errors import UserError
-from sslrun.models.registry import MODEL_CONFIGS, model_schema
+from sslrun.models.registry import model_schema
 from sslrun.settings import Rules, frozen_copy, rules_of
 from sslrun.weights.config import NetworkChoice, NetworkRunConfig
-from sslrun.weights.sidecar import sidecar_path
 
 _PREPROCESSING = ("size", "mean", "std")
 
 
-def take_network(values: dict[str, Any]) -> NetworkChoice:
+def take_network(values: dict[str, Any], typed_keys: Collection[str] = ()) -> NetworkChoice:
     """Return the chosen network, and remove the keys of configs/network.yaml but `seed` from the `values`."""
     run = fill(NetworkRunConfig, values.pop("run", {}), "run")
     run.dir = absolute_path("run.dir", run.dir)
@@ -28,42 +28,35 @@ def take_network(values: dict[str, Any]) -> NetworkChoice:
     model = values.pop("model", None) or {}
     if not isinstance(model, dict):
         raise UserError("model is a group. Choose one with model=NAME.")
-    if run.dir is None and model.get("name") is None and model.get("weights") is not None:
-        model = _with_the_exports_model(model)
-    name = model.get("name")
-    weights = model.get("weights")
+    given = {key for key, value in model.items() if value is not None}
     if run.dir is not None:
-        if any(value is not None for value in model.values()):
+        if given:
             raise UserError(
                 "run.dir and model both name a network, and a run has its own model.\n"
-                "Give either run.dir=DIR, or model=NAME model.weights=FILE."
+                "Give either run.dir=DIR, or model.weights=SOURCE."
             )
-    elif name is not None:
-        choice.model = fill(model_schema(str(name)), model, "model")
-        make_weights_absolute(choice.model)
+    elif not given & {"name", "weights"}:
+        raise UserError(
+            "No network is given.\nAdd run.dir=DIR, or model.weights=FILE, or model.weights=hf://OWNER/NAME."
+        )
+    elif given == {"weights"} and _is_run(str(model["weights"])):
+        run.dir = absolute_path("model.weights", str(model["weights"]))
+    else:
         if run.checkpoint != "newest":
             raise UserError(f"run.checkpoint={run.checkpoint} needs run.dir.")
-    elif weights is None:
-        raise UserError("No network is given.\nAdd run.dir=DIR, or model=NAME model.weights=FILE.")
-    elif os.path.isdir(os.path.expanduser(str(weights))):
-        run.dir = absolute_path("model.weights", str(weights))
-    else:
-        raise UserError(f"model.weights needs the model that it belongs to.\nAdd model={'|'.join(MODEL_CONFIGS)}.")
+        if "weights" in given:
+            typed = [key.split(".")[1] for key in typed_keys if key.startswith("model.")]
+            model = followed_model(model, typed)
+        choice.model = fill(model_schema(str(model["name"])), model, "model")
+        make_weights_absolute(choice.model)
     return frozen_copy(choice)
 
 
-def _with_the_exports_model(given: dict[str, Any]) -> dict[str, Any]:
-    """Return the given `model` keys, completed from the sidecar if `model.weights` is one of our exports."""
-    path = Path(os.path.expanduser(str(given["weights"])))
-    if not (os.path.isfile(path) and os.path.exists(sidecar_path(path))):
-        return given
-    exported = read_export_settings(path).model
-    if exported is None:
-        raise UserError(
-            f"model.weights={str(path)!r} is an ONNX graph, which only sslrun.load opens.\n"
-            "Give the run, or an export to .safetensors or .pt."
-        )
-    return dataclasses.asdict(exported) | given | {"name": exported.name}
+def _is_run(weights: str) -> bool:
+    from sslrun.weights.from_run import is_run  # Imports torch.
+
+    path = os.path.expanduser(weights)
+    return os.path.isdir(path) and is_run(Path(path))
 
 
 def _take_preprocessing(data: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from sslrun.config.schema import PATH_KEYS, Config
 from sslrun.config.validate import UnknownKey, checked, fill
 from sslrun.errors import UserError
-from sslrun.models.config import PRETRAINED, ModelConfig
+from sslrun.models.config import HUB_PREFIX, PRETRAINED, ModelConfig
 from sslrun.models.registry import model_schema
 from sslrun.settings import rules_of
 
@@ -75,7 +75,7 @@ def _make_paths_absolute(config: Config) -> None:
 
 
 def make_weights_absolute(model: ModelConfig) -> None:
-    if model.weights != PRETRAINED:
+    if model.weights != PRETRAINED and not str(model.weights).startswith(HUB_PREFIX):
         model.weights = absolute_path("model.weights", model.weights)
 
 

@@ -51,5 +51,6 @@ def require_fitting_model(loss: str, model: str) -> None:
     if method_class(loss).needs_vit and MODEL_CONFIGS.get(model) is not ViTConfig:
         raise UserError(
             f"loss={loss} masks patches, so it needs one of sslrun's ViTs, and not model={model}.\n"
-            "Use model=vit_mini, vit_tiny, vit_small or vit_base."
+            "Use model=vit_mini, vit_tiny, vit_small or vit_base, or the weights of a ViT. "
+            "Of timm's models, the plain ViTs, DINOv2 and DINOv3 will do."
         )

@@ -1,10 +1,14 @@
+from typing import cast
+
+from torch import nn
+
 from sslrun.models.backbone import Backbone
 from sslrun.models.config import ConvNetConfig, LibraryConfig, ModelConfig, ResNetConfig, ViTConfig
 from sslrun.models.convnet import ConvNet
 from sslrun.models.registry import backbone_plugin
 from sslrun.models.vit import VisionTransformer
 from sslrun.plugins import is_plugin
-from sslrun.settings import editable_copy
+from sslrun.settings import editable_copy, frozen_copy
 
 
 def build_backbone(config: ModelConfig, image_size: int) -> Backbone:
@@ -15,6 +19,10 @@ def build_backbone(config: ModelConfig, image_size: int) -> Backbone:
         return ConvNet(config)
     if isinstance(config, ViTConfig):
         return VisionTransformer(config, image_size)
+    if getattr(config, "stem", None) == "small_padded":
+        backbone = build_backbone(frozen_copy(config, stem="small"), image_size)
+        cast(nn.Conv2d, backbone.plain().conv1).padding = (2, 2)
+        return backbone
     # Importing torchvision takes a second.
     from sslrun.models.libraries import TimmBackbone, TorchvisionBackbone
     from sslrun.models.resnet import ResNet

@@ -38,9 +38,9 @@ class ConvNetConfig(ModelConfig):
 class ResNetConfig(ModelConfig):
     stem: str = setting(
         "A ResNet's `small` stem is a 3x3 convolution without stride or pooling. `auto` takes it up to 64 pixels, "
-        "unless `model.weights` has the other.",
+        "unless `model.weights` has another. `small_padded` is solo-learn's, with a padding of 2.",
         "auto",
-        choices=("auto", "small", "standard"),
+        choices=("auto", "small", "small_padded", "standard"),
     )
     zero_init_residual: bool = setting("Start each residual branch of the ResNet at zero.", False)
 
@@ -146,9 +146,9 @@ class LibraryConfig(ModelConfig):
     )
     stem: str = setting(
         "`small` replaces the stem of a library's ResNet with a 3x3 convolution without stride or pooling, "
-        "for small images.",
+        "for small images. `small_padded` is solo-learn's, with a padding of 2.",
         "standard",
-        choices=("small", "standard"),
+        choices=("small", "small_padded", "standard"),
     )
     options: dict[str, Any] | None = setting(
         "The library's constructor gets these further arguments, each given as `model.options.NAME=VALUE`.", None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sslrun.errors import UserError, brief
-from sslrun.models.config import LibraryConfig, ModelConfig, ResNetConfig
+from sslrun.models.config import PRETRAINED, LibraryConfig, ModelConfig, ResNetConfig
 from sslrun.weights.preprocessing import Preprocessing
 from sslrun.weights.weights import Weights
 
@@ -20,8 +20,22 @@ def download(model: ModelConfig, image_size: int | None) -> Weights:
         return _from_torchvision(model.name)
     raise UserError(
         f"model={model.name} has no published weights.\n"
-        "Give a file, or use model=timm or model=torchvision with model.arch."
+        "Give a file or hf://OWNER/NAME, or use model=timm or model=torchvision with model.arch."
     )
+
+
+def published_preprocessing(model: ModelConfig) -> Preprocessing | None:
+    """Return the preprocessing that the model's library records for its weights, without downloading them."""
+    if model.weights != PRETRAINED:
+        return tagged_preprocessing(model)
+    from sslrun.models.libraries import timm_defaults, torchvision_weights
+
+    if isinstance(model, LibraryConfig) and model.name == "timm":
+        defaults = timm_defaults(model)
+        return defaults and _preprocessing(defaults)
+    if isinstance(model, LibraryConfig):
+        return _torchvision_preprocessing(torchvision_weights(model.arch))
+    return None
 
 
 def tagged_preprocessing(model: ModelConfig) -> Preprocessing | None:
@@ -66,9 +80,13 @@ def _from_torchvision(arch: str) -> Weights:
         tensors = published.get_state_dict(map_location="cpu", check_hash=True, weights_only=True)
     except Exception as error:
         raise _no_download(arch, error) from None
-    transform = published.transforms()
-    preprocessing = Preprocessing(transform.crop_size[0], list(transform.mean), list(transform.std))
+    preprocessing = _torchvision_preprocessing(published)
     return Weights(dict(tensors), published.url, f"torchvision's {published}", preprocessing=preprocessing)
+
+
+def _torchvision_preprocessing(published: Any) -> Preprocessing:
+    transform = published.transforms()
+    return Preprocessing(transform.crop_size[0], list(transform.mean), list(transform.std))
 
 
 def _no_download(arch: str, error: Exception) -> UserError:

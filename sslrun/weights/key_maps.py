@@ -1,17 +1,16 @@
-"""Where other programs keep the backbone in their files, and how they name its tensors."""
+"""Where other programs keep the backbone in their files."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-Tensors = dict[str, Tensor]
+from sslrun.weights.tensor_names import Tensors, with_our_names
 
 MOCO_V3 = "MoCo v3's base encoder"
+SOLO_LEARN = "solo-learn's backbone"
 
-_CONTAINER = r"(?:(?:state_dict|model_state_dict|model|module|_orig_mod)\.)*"
+_MODEL = r"model(?!\.layer\.|\.stages\.\d\.\w*layers)"  # In transformers' DINOv3, it holds only the blocks.
+_CONTAINER = rf"(?:(?:state_dict|model_state_dict|{_MODEL}|module|_orig_mod)\.)*"
 _WRAPPERS = r"(?:(?:module|_orig_mod|base_model|trunk|_feature_blocks|backbone|network)\.)*"
 
 _PLACES = {
@@ -21,30 +20,15 @@ _PLACES = {
     "a VISSL trunk": _CONTAINER + r"(?:base_model\.|trunk\.)*_feature_blocks\.",
     "DINO's teacher": _CONTAINER + r"teacher\.(?:module\.)?backbone\.",
     "DINO's student": _CONTAINER + r"student\.(?:module\.)?backbone\.",
+    "lightly's teacher": _CONTAINER + r"teacher_backbone\.",
+    "lightly's student": _CONTAINER + r"student_backbone\.",
     "MoCo's query encoder": _CONTAINER + r"encoder_q\.",
     MOCO_V3: _CONTAINER + r"base_encoder\.",
     "the backbone": _CONTAINER + r"(?:backbone|trunk)\.",
-    "the state_dict": r"(?:state_dict|model_state_dict|model)\." + _CONTAINER,
+    # In the ViTs and ResNets of transformers and torchvision, `encoder` holds only the blocks.
+    "the encoder": _CONTAINER + r"encoder\.(?!layers?\.|stages\.|pos_embedding|ln\.)",
+    "the state_dict": rf"(?:state_dict|model_state_dict|{_MODEL})\." + _CONTAINER,
     "the tensors": "",
-}
-
-_RENAMINGS = {
-    r"^register_tokens$": "reg_token",  # DINOv2
-    r"^blocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2's blocks in chunks
-    r"(denselayer\d+\.(?:norm|conv))\.([12])\.": r"\1\2.",  # torchvision's published DenseNets
-    r"mlp\.linear_1\.": "mlp.0.",  # and ViTs
-    r"mlp\.linear_2\.": "mlp.3.",
-    # DINOv2 in Hugging Face's transformers.
-    r"^embeddings\.cls_token$": "cls_token",
-    r"^embeddings\.mask_token$": "mask_token",
-    r"^embeddings\.register_tokens$": "reg_token",
-    r"^embeddings\.position_embeddings$": "pos_embed",
-    r"^embeddings\.patch_embeddings\.projection\.": "patch_embed.proj.",
-    r"^encoder\.layer\.(\d+)\.": r"blocks.\1.",
-    r"\.attention\.attention\.": ".attn.",
-    r"\.attention\.output\.dense\.": ".attn.proj.",
-    r"\.layer_scale([12])\.lambda1$": r".ls\1.gamma",
-    r"^layernorm\.": "norm.",
 }
 
 HEADS = (
@@ -62,6 +46,10 @@ HEADS = (
     "decoder_pred",
     "masked_embed",  # iBOT
     "patch_masking",
+    "decoder",  # transformers
+    "pooler",
+    "local_cls_norm",  # DINOv3
+    "rope_embed",
 )
 """What a file may hold besides the backbone."""
 
@@ -69,54 +57,51 @@ HEADS = (
 class Found(NamedTuple):
     place: str
     tensors: Tensors
+    """They have our names."""
+    as_saved: Tensors
+    """They have lost only the place's prefix, as another library's converter expects them."""
 
 
-def find_backbone(tensors: Tensors, wanted: Collection[str]) -> Found:
-    """Return the first place with any of the `wanted` names, or else the first that exists, with renamed tensors."""
+def places(tensors: Tensors, wanted: Collection[str] = ()) -> Iterator[Found]:
+    """Yield each part of a file that may be a backbone. The last is the whole file."""
     prefixes = _PLACES
-    if tensors.keys() >= set(wanted):
+    if wanted and tensors.keys() >= set(wanted):
         # A user's backbone may have a submodule called `backbone` or `model`.
         prefixes = {"the tensors": ""}
-    places = []
     for place, prefix in prefixes.items():
         inside = {}
         for name, tensor in tensors.items():
             match = re.match(prefix, name)
             if match:
-                inside[name[match.end() :]] = tensor
+                inner = name[match.end() :]
+                inside[inner if inner in wanted else re.sub("^" + _WRAPPERS, "", inner)] = tensor
+        if inside and place == "the backbone" and _is_from_solo_learn(tensors):
+            place = SOLO_LEARN
         if inside:
-            renamed = {_renamed(name, wanted): tensor for name, tensor in inside.items()}
-            places.append(Found(place, _joined(renamed, wanted)))
-    for found in places:
+            yield Found(place, with_our_names(inside, wanted), inside)
+
+
+def _is_from_solo_learn(tensors: Tensors) -> bool:
+    """Its methods have an online `classifier` and a `projector`, which lightly calls `projection_head`."""
+    names = ("state_dict.classifier.weight", "state_dict.backbone.conv1.weight")
+    return all(name in tensors for name in names) and any(name.startswith("state_dict.projector.") for name in tensors)
+
+
+def find_backbone(tensors: Tensors, wanted: Collection[str]) -> Found:
+    """Return the first place with any of the `wanted` names, or else the first that exists."""
+    for found in places(tensors, wanted):
         if found.tensors.keys() & wanted:
             return found
-    return places[0]
-
-
-def _renamed(name: str, wanted: Collection[str]) -> str:
-    for pattern, replacement in (("^" + _WRAPPERS, ""), *_RENAMINGS.items()):
-        if name in wanted:
-            break
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-def _joined(tensors: Tensors, wanted: Collection[str]) -> Tensors:
-    """Join the three layers that transformers has for query, key and value into our `qkv`."""
-    for name in wanted:
-        parts = [name.replace(".qkv.", f".{part}.") for part in ("query", "key", "value")]
-        if ".qkv." in name and all(part in tensors for part in parts):
-            tensors[name] = torch.cat([tensors.pop(part) for part in parts])
-    return tensors
+    return next(places(tensors, wanted))
 
 
 def stem_of(tensors: Tensors) -> str | None:
     """Return the `model.stem` of a ResNet's tensors, or None for other tensors."""
-    return {3: "small", 7: "standard"}.get(_kernel(tensors, r"(?<!\d\.)conv1"))
+    return {3: "small", 7: "standard"}.get(_kernel(tensors, r"((?<!\d\.)conv1|embedder\.convolution|backbone\.0)"))
 
 
 def patch_size_of(tensors: Tensors) -> int | None:
-    return _kernel(tensors, r"(patch_embed\.proj|patch_embeddings\.projection)") or None
+    return _kernel(tensors, r"(patch_embed\.proj|patch_embeddings(\.projection)?)") or None
 
 
 def _kernel(tensors: Tensors, layer: str) -> int:

@@ -1,71 +1,101 @@
 """From `model.weights` to a backbone that holds them. Every tensor must fit, or nothing is loaded."""
 
+import contextlib
+import io
+import os
+import sys
 from pathlib import Path
 
 import torch
 
-from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone
-from sslrun.models.config import PRETRAINED, ModelConfig, ResNetConfig, ViTConfig
+from sslrun.models.config import HUB_PREFIX, PRETRAINED, LibraryConfig, ModelConfig, ResNetConfig, ViTConfig
 from sslrun.settings import frozen_copy
+from sslrun.weights.description import describe_folder, describe_without_tensors, no_weights_file
 from sslrun.weights.download import download, tagged_preprocessing
 from sslrun.weights.from_run import is_run, read_run
-from sslrun.weights.key_maps import HEADS, MOCO_V3, Tensors, find_backbone, patch_size_of, stem_of
-from sslrun.weights.mismatch import require_fit, require_heads_of_moco
+from sslrun.weights.hub import open_repository
+from sslrun.weights.key_maps import HEADS, Found, find_backbone, patch_size_of, stem_of
+from sslrun.weights.mismatch import doubts, misfits, require_fit, require_heads
+from sslrun.weights.model_folder import ModelFolder, read_file_or_shards, weights_file
 from sslrun.weights.position_embedding import fit_positions
-from sslrun.weights.preprocessing import Preprocessing
-from sslrun.weights.sidecar import LaterSidecar, read_sidecar
-from sslrun.weights.tensor_files import read_tensors
+from sslrun.weights.tensor_names import Tensors
 from sslrun.weights.weights import Weights
 
 FOLLOWING_KEYS = {"stem": "auto", "patch_size": None}
-"""With these values, a key follows the weights."""
-
-FILES_OF_A_MODEL_FOLDER = ("model.safetensors", "pytorch_model.bin")
+"""With these values, a key follows the tensors, also in a config that `config.from_weights` has not completed."""
 
 
 def read_weights(model: ModelConfig, image_size: int | None) -> Weights:
-    if model.weights == PRETRAINED:
+    source = str(model.weights)
+    if source == PRETRAINED:
         return download(model, image_size)
-    path = Path(str(model.weights))
-    if path.is_dir():
-        files = [path / name for name in FILES_OF_A_MODEL_FOLDER if (path / name).is_file()]
-        if is_run(path) or not files:
-            return read_run(path, key="model.weights")
-        path = files[0]
-    if path.name.lower() == PRETRAINED and not path.exists():
-        raise UserError(f"model.weights={path.name} is no file.\nFor a download, write model.weights={PRETRAINED}.")
-    tensors = read_tensors(path)
-    preprocessing = _exported_preprocessing(path) or tagged_preprocessing(model)
-    return Weights(tensors, str(path), preprocessing=preprocessing)
-
-
-def _exported_preprocessing(path: Path) -> Preprocessing | None:
-    """Return the preprocessing of one of our exports. Another program's file has no sidecar, or a foreign one."""
-    try:
-        content = read_sidecar(path)
-        mean = [float(value) for value in content["mean"]]
-        std = [float(value) for value in content["std"]]
-        return Preprocessing(int(content["size"]), mean, std)
-    except LaterSidecar:
-        raise
-    except (UserError, ValueError, KeyError, TypeError):
-        return None
+    folder: ModelFolder
+    if source.startswith(HUB_PREFIX):
+        folder = open_repository(source)
+        description = describe_folder(folder, str(folder))
+        file = weights_file(folder)
+    elif os.path.isdir(source):
+        folder = Path(source)
+        if is_run(folder):
+            return read_run(folder, key="model.weights")
+        description = describe_without_tensors(folder)
+        file = weights_file(folder)
+    else:
+        file = Path(source)
+        folder = file.parent
+        description = describe_without_tensors(file)
+    if file is None:
+        raise no_weights_file(folder)
+    return Weights(
+        read_file_or_shards(file, folder),
+        description.weights,
+        preprocessing=description.preprocessing or tagged_preprocessing(model),
+        warnings=description.warnings,
+        stated=description.model,
+    )
 
 
 def backbone_with(weights: Weights, model: ModelConfig, image_size: int) -> tuple[Backbone, str]:
-    """Return the backbone, and a report of what was loaded."""
+    """Return the backbone, and a report of what was loaded. Any doubt about it joins the warnings of the `weights`."""
     as_given = model
     model = following_weights(model, weights.tensors)
     settled = [key for key in FOLLOWING_KEYS if getattr(model, key, None) != getattr(as_given, key, None)]
-    notes = [f"They have model.{key}={getattr(model, key)}." for key in settled]
     backbone = build_backbone(model, image_size)
     state = backbone.plain().state_dict()
-    place, found = find_backbone(weights.tensors, state)
+    found = find_backbone(weights.tensors, state)
+    tensors, notes = _fitted(found.tensors, backbone)
+    if misfits(tensors, state) and isinstance(model, LibraryConfig) and model.name == "timm":
+        converted, converted_notes = _fitted(_converted_by_timm(found, model, backbone), backbone)
+        if not misfits(converted, state):
+            tensors, notes = converted, converted_notes
+    what = f"{weights.kind or found.place} from {weights.path}"
+    require_fit(tensors, state, weights, model, what)
+    require_heads(backbone, found, weights, what)
+    weights.warnings += doubts(found, weights, model)
+    with torch.no_grad():
+        for name, target in state.items():
+            target.copy_(tensors[name])
+    notes += [f"They have model.{key}={getattr(model, key)}." for key in settled]
+    if isinstance(model, ViTConfig) and model.position_grid and model.rope_base is None:
+        side = image_size // backbone.smallest_side
+        if side != model.position_grid:
+            grid = model.position_grid
+            notes.append(f"The positions are resized from {grid} x {grid} to {side} x {side} patches in each pass.")
+    count = sum(weight.numel() for weight in backbone.parameters())
+    return backbone, " ".join([f"Loaded {what}: {len(state)} tensors, {count / 1e6:.1f}M parameters.", *notes])
+
+
+def _fitted(found: Tensors, backbone: Backbone) -> tuple[Tensors, list[str]]:
+    """Return the tensors without those of heads, and in the backbone's conventions, with notes for the report."""
+    state = backbone.plain().state_dict()
     heads = tuple(f"{head}." for head in (*HEADS, *getattr(backbone, "classifiers", ())))
     left_out = [name for name in found if name not in state and f"{name}.".startswith(heads)]
     tensors = {name: tensor for name, tensor in found.items() if name not in left_out}
+    notes = []
+    if left_out:
+        notes.append(f"Left out: {', '.join(dict.fromkeys(name.split('.')[0] for name in left_out))}.")
     for name in ("pos_embed", "encoder.pos_embedding"):
         if name in tensors and name in state:
             note = fit_positions(tensors, name, state[name].shape)
@@ -75,17 +105,31 @@ def backbone_with(weights: Weights, model: ModelConfig, image_size: int) -> tupl
     tensors = {name: value for name, value in state.items() if name.endswith(".num_batches_tracked")} | tensors
     for name in dict(backbone.plain().named_buffers()).keys() - state.keys():
         tensors.pop(name, None)
-    what = f"{weights.kind or place} from {weights.path}"
-    require_fit(tensors, state, weights, model, what)
-    if place == MOCO_V3:
-        require_heads_of_moco(backbone, what)
-    with torch.no_grad():
-        for name, target in state.items():
-            target.copy_(tensors[name])
-    if left_out:
-        notes.insert(0, f"Left out: {', '.join(dict.fromkeys(name.split('.')[0] for name in left_out))}.")
-    count = sum(weight.numel() for weight in backbone.parameters())
-    return backbone, " ".join([f"Loaded {what}: {len(state)} tensors, {count / 1e6:.1f}M parameters.", *notes])
+    for name in _biases_without_place(tensors, state):
+        if not tensors[name].any():  # timm leaves out the biases of DINOv3, where they are all zero.
+            del tensors[name]
+    return tensors, notes
+
+
+def _biases_without_place(tensors: Tensors, state: Tensors) -> list[str]:
+    return [name for name in tensors if name.endswith((".attn.q_bias", ".attn.v_bias")) and name not in state]
+
+
+def _converted_by_timm(found: Found, model: LibraryConfig, backbone: Backbone) -> Tensors:
+    """Return the tensors as timm converts its authors' files, or none if that fails or would change the network."""
+    import timm
+
+    state = backbone.plain().state_dict()
+    if patch_size_of(found.tensors) not in (None, patch_size_of(state)):
+        return {}  # timm would resample the kernel.
+    if any(found.tensors[name].any() for name in _biases_without_place(found.tensors, state)):
+        return {}  # timm would drop them.
+    module = sys.modules[timm.models.model_entrypoint(model.arch.partition(".")[0]).__module__]
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return module.checkpoint_filter_fn(dict(found.as_saved), backbone.plain())
+    except Exception:  # Not every family has a converter, and none expects another network's tensors.
+        return {}
 
 
 def following_weights(model: ModelConfig, tensors: Tensors) -> ModelConfig:

@@ -1,20 +1,28 @@
 """Refuses weights that do not fit a backbone, and guesses which model they would fit."""
 
 import dataclasses
+import json
+import shlex
 
+import torch
 from torch import Tensor
 
 from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
-from sslrun.models.config import ModelConfig
-from sslrun.models.vit import HEAD_WIDTH
-from sslrun.weights.key_maps import Tensors, stem_of
+from sslrun.models.config import HEAD_WIDTH, VIT_WIDTHS, ModelConfig, ViTConfig
+from sslrun.models.vit import VisionTransformer
+from sslrun.weights.architectures import MOCO_V3_HEADS, Keys, architecture
+from sslrun.weights.key_maps import MOCO_V3, Found, places
+from sslrun.weights.own_vit import has_our_layers
+from sslrun.weights.tensor_names import Tensors
 from sslrun.weights.weights import Weights
 
 _LISTED = 3
+_FOLLOW = "Without `model=` and its keys, the architecture follows from the weights."
 
 
-def require_fit(tensors: Tensors, state: Tensors, weights: Weights, model: ModelConfig, what: str) -> None:
+def misfits(tensors: Tensors, state: Tensors) -> list[str]:
+    """Return a line for each way in which the tensors differ from a backbone's `state`."""
     problems = {
         "missing": [name for name in state if name not in tensors],
         "without a place in the model": [name for name in tensors if name not in state],
@@ -24,16 +32,20 @@ def require_fit(tensors: Tensors, state: Tensors, weights: Weights, model: Model
             if name in tensors and tensors[name].shape != target.shape
         ],
     }
-    lines = [
+    return [
         f"  {len(names)} {problem}: {'; '.join(names[:_LISTED])}{'; ...' * (len(names) > _LISTED)}"
         for problem, names in problems.items()
         if names
     ]
+
+
+def require_fit(tensors: Tensors, state: Tensors, weights: Weights, model: ModelConfig, what: str) -> None:
+    lines = misfits(tensors, state)
     if lines:
         chosen = f"model={model.name}"
         if hasattr(model, "arch"):
             chosen += f" model.arch={model.arch}"
-        raise UserError("\n".join([f"{chosen} does not fit {what}:", *lines, _cure(tensors, weights)]))
+        raise UserError("\n".join([f"{chosen} does not fit {what}:", *lines, _cure(tensors, weights, model)]))
     for name, tensor in tensors.items():
         if not _usable(tensor, state[name]):
             raise UserError(
@@ -48,34 +60,89 @@ def _usable(tensor: Tensor, target: Tensor) -> bool:
     return bool((tensor.float().isfinite() | ~target.isfinite()).all())  # A model's own mask may be infinite.
 
 
-def _cure(tensors: Tensors, weights: Weights) -> str:
+def _cure(tensors: Tensors, weights: Weights, model: ModelConfig) -> str:
     if weights.model is not None:
         defaults = {field.name: field.default for field in dataclasses.fields(weights.model)}
         values = {key: value for key, value in vars(weights.model).items() if value != defaults[key]}
-        keys = [f"model.{key}={value}" for key, value in values.items() if key not in ("name", "weights")]
-        return f"That run has {' '.join([f'model={weights.model.name}', *keys])}."
-    if {"cls_token", "patch_embed.proj.weight", "blocks.0.attn.qkv.weight"} <= tensors.keys():
-        width, *_, patch = tensors["patch_embed.proj.weight"].shape
-        depth = sum(name.endswith("attn.qkv.weight") for name in tensors)
-        keys = [f"model.width={width} model.depth={depth} model.patch_size={patch}"]
-        if "reg_token" in tensors:
-            keys.append(f"model.registers={tensors['reg_token'].shape[-2]}")
-        if "blocks.0.ls1.gamma" in tensors:
-            keys.append("model.layer_scale=1")
-        return f"They look like model=vit_small {' '.join(keys)}."
+        values.pop("weights", None)
+        return f"That run has {_as_typed(values)}.\n{_FOLLOW}"
     if any(name.startswith("block1.block1-0.") for name in tensors):
         return "This is VISSL's RegNet, which sslrun cannot read."
-    stem = stem_of(tensors)
-    if stem:
-        return f"Choose the model that they were trained as. If that is a ResNet, it has model.stem={stem}."
-    return "Choose the model that they were trained as."
+    for found in places(weights.tensors):
+        keys = architecture(found)
+        if keys is not None and keys["name"] in VIT_WIDTHS:
+            return _cure_for_a_vit(keys, found, weights, model)
+        if keys is not None and any(getattr(model, key, None) != value for key, value in keys.items()):
+            return f"They look like {_as_typed(weights.stated or keys)}.\n{_FOLLOW}"
+    if weights.stated and weights.stated["name"] != model.name:
+        return _FOLLOW
+    return "Choose the model that they were trained as, and check that the file is whole."
 
 
-def require_heads_of_moco(backbone: Backbone, what: str) -> None:
-    """Refuse a ViT without MoCo v3's 12 attention heads. No shape tells them, and its ViT-S has twice the usual."""
-    attention = dict(backbone.plain().named_modules()).get("blocks.0.attn")
-    if attention is not None and getattr(attention, "num_heads", backbone.feature_dim // HEAD_WIDTH) != 12:
-        raise UserError(
-            f"The model has other attention heads than the 12 of {what}.\n"
-            "Use model=timm model.arch=vit_small_patch16_224 model.options.num_heads=12."
+def _cure_for_a_vit(keys: Keys, found: Found, weights: Weights, model: ModelConfig) -> str:
+    if not has_our_layers(keys, found.tensors):
+        return (
+            "They are of a ViT with other layers than sslrun's own have, or some are lost.\n"
+            "Choose it among timm's, with model=timm model.arch=NAME."
         )
+    if weights.stated:
+        return f"They are not what this model, or their config.json, describes.\n{_FOLLOW}"
+    hint = {"name": "vit_small"} | {key: keys[key] for key in ("width", "depth", "patch_size")}
+    for key in ("registers", "layer_scale"):
+        if keys[key] or getattr(model, key, None):
+            hint[key] = keys[key]
+    for key in ("mlp_width", "swiglu", "qkv_bias", "rope_base"):
+        if getattr(model, key, getattr(ViTConfig, key)) not in (getattr(ViTConfig, key), keys.get(key)):
+            hint[key] = keys.get(key)
+    if keys["heads"] is None:
+        return (
+            f"They look like {_as_typed(hint)}.\n"
+            "Add model.heads, the number of their attention heads, which no tensor tells."
+        )
+    return f"They look like {_as_typed(hint | {'heads': keys['heads']})}.\n{_FOLLOW}"
+
+
+def _as_typed(keys: Keys) -> str:
+    """Return the keys as a command line has them."""
+    words = [f"model={keys['name']}"]
+    options = {f"options.{name}": value for name, value in (keys.get("options") or {}).items()}
+    for key, value in (keys | options).items():
+        if key not in ("name", "options"):
+            text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+            words.append(shlex.quote(f"model.{key}={text}"))
+    return " ".join(words)
+
+
+def require_heads(backbone: Backbone, found: Found, weights: Weights, what: str) -> None:
+    """Refuse a ViT with other attention heads than the weights are known to have. No shape would tell."""
+    known = (weights.stated or {}).get("heads")
+    if isinstance(weights.model, ViTConfig):
+        known = weights.model.head_count
+    if found.place == MOCO_V3:
+        known = MOCO_V3_HEADS
+    attention = dict(backbone.plain().named_modules()).get("blocks.0.attn")
+    heads = backbone.heads if isinstance(backbone, VisionTransformer) else getattr(attention, "num_heads", known)
+    if known is not None and heads != known:
+        raise UserError(
+            f"The model has other attention heads than the {known} of {what}.\n"
+            f"Use model.heads={known}, or with model=timm, model.options.num_heads={known}."
+        )
+
+
+def doubts(found: Found, weights: Weights, model: ModelConfig) -> list[str]:
+    """Return warnings about what a bare file leaves open, and the model may have got wrong."""
+    if not isinstance(model, ViTConfig) or weights.stated or weights.model is not None:
+        return []
+    warnings = []
+    usual = (architecture(found) or {}).get("heads")
+    if model.heads is None and usual != model.head_count:
+        warnings.append(
+            f"The model has one attention head for each {HEAD_WIDTH} channels, and the tensors do not tell whether "
+            "the weights had. If not, give model.heads."
+        )
+    periods = found.tensors.get("rope_embed.periods")
+    if periods is not None and model.rope_base is not None:
+        ours = model.rope_base ** (torch.arange(periods.numel()) / periods.numel())
+        if not torch.allclose(periods.float().flatten(), ours, rtol=0.01):  # Meta stores them in bf16.
+            warnings.append(f"The file's rope_embed.periods are not those of model.rope_base={model.rope_base}.")
+    return warnings

@@ -10,7 +10,7 @@ import torch
 
 from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone, is_foreign
-from sslrun.models.config import ModelConfig
+from sslrun.models.config import HUB_PREFIX, ModelConfig
 from sslrun.models.dry_run import try_side
 from sslrun.weights.config import NetworkChoice
 from sslrun.weights.from_run import read_run
@@ -24,7 +24,7 @@ class Network:
     backbone: Backbone
     """It is on the CPU, in fp32 and in eval mode."""
     model: ModelConfig
-    """It builds and loads the same backbone again: its `weights` names the very checkpoint or file."""
+    """It builds and loads the same backbone again: its `weights` names the very checkpoint, file or commit."""
     preprocessing: Preprocessing
     report: str
     """It tells the user what was loaded."""
@@ -73,7 +73,7 @@ def _read(choice: NetworkChoice) -> tuple[Weights | None, ModelConfig]:
         weights = read_weights(model, choice.size)
     else:
         return None, dataclasses.replace(model)
-    if weights.model is None:
+    if weights.model is None and not weights.path.startswith(HUB_PREFIX):
         return weights, dataclasses.replace(model)
     return weights, dataclasses.replace(model, weights=weights.path)
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
 from sslrun.errors import UserError
+from sslrun.models.config import HUB_PREFIX, PRETRAINED
 
 
 class _Skipped:
@@ -39,20 +40,26 @@ _NOT_WEIGHTS = {
 }
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path, shapes_only: bool = False) -> dict[str, Tensor]:
     """Return the file's tensors by name, with dots between the keys of nested dictionaries.
 
-    The content decides the format, not the suffix.
+    The content decides the format, not the suffix. With `shapes_only`, the tensors are on the meta device.
     """
     where = f"model.weights={str(path)!r}"
     try:
         with open(path, "rb") as file:
             start = file.read(32)
     except OSError as error:
-        raise UserError(f"{where}: {error.strerror}.\nCheck the path.") from None
+        if path.name.lower() == PRETRAINED:
+            raise UserError(
+                f"model.weights={path.name} is no file.\nFor a download, write model.weights={PRETRAINED}."
+            ) from None
+        raise UserError(
+            f"{where}: {error.strerror}.\nCheck the path. A model on the hub is {HUB_PREFIX}OWNER/NAME."
+        ) from None
     if start[8:9] == b"{":
         try:
-            return load_file(path)
+            return _shapes_in_safetensors(path) if shapes_only else load_file(path)
         except SafetensorError as error:
             raise UserError(f"{where} is cut short or damaged ({error}).\nCopy it again.") from None
     for mark, problem in _NOT_WEIGHTS.items():
@@ -60,7 +67,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             raise UserError(f"{where} {problem}")
     if not start.startswith((b"PK", b"\x80")):
         raise UserError(f"{where} is neither a safetensors file nor one of torch.save.")
-    content = _load_torch(path, where)
+    content = _load_torch(path, where, "meta" if shapes_only else "cpu")
     if isinstance(content, dict) and str(content.get("type")) in ("shard", "shard_list", "slice", "slice_list"):
         raise UserError(
             f"{where} is one of VISSL's FSDP pieces (type {content['type']}).\n"
@@ -72,13 +79,19 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _load_torch(path: Path, where: str) -> Any:
+def _shapes_in_safetensors(path: Path) -> dict[str, Tensor]:
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        return {name: torch.empty(file.get_slice(name).get_shape(), device="meta") for name in names}
+
+
+def _load_torch(path: Path, where: str, device: str) -> Any:
     try:
         stand_ins: list[Any] = [(type("Skipped", (_Skipped,), {}), name) for name in _SKIPPED_NAMES]
         # An open file, because torch would go by the suffix.
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(), open(path, "rb") as file:
             warnings.simplefilter("ignore")
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location=device, weights_only=True)
     except MemoryError:
         raise
     except Exception as error:  # A damaged file raises many types.

@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -18,3 +19,5 @@ class Weights:
     preprocessing: Preprocessing | None = None
     step: int | None = None
     warnings: list[str] = field(default_factory=list)
+    stated: dict[str, Any] | None = None
+    """It holds the keys of `model` that the config.json of a published model states."""

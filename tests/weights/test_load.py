@@ -298,7 +298,7 @@ def test_a_run_or_a_checkpoint_as_weights(images):
     older, newest = checkpoints("first")
     assert "at step 2" in loaded(ConvNetConfig("convnet", 4), "first").report
     assert loaded(ConvNetConfig("convnet", 4), older).step == 1
-    assert "That run has model=convnet model.width=4." in refused("model.weights=first")
+    assert "That run has model=convnet model.width=4." in refused("model=resnet18", "model.weights=first")
     (file,) = newest.glob("*.safetensors")
     file.write_bytes(file.read_bytes()[:-1] + b"?")
     network = loaded(ConvNetConfig("convnet", 4), "first")

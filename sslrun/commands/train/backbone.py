@@ -1,6 +1,8 @@
 """The backbone that a run starts from. Only rank 0 reads `model.weights`: the engine sends its tensors to all."""
 
+import dataclasses
 import logging
+from typing import Any
 
 import torch
 
@@ -12,6 +14,7 @@ from sslrun.models.build import build_backbone, is_foreign
 from sslrun.models.config import ModelConfig
 from sslrun.models.dry_run import try_training
 from sslrun.models.placeholders import placeholder_weights
+from sslrun.models.registry import MODEL_CONFIGS
 from sslrun.runtime import comm
 from sslrun.settings import frozen_copy
 from sslrun.weights.load import FOLLOWING_KEYS, backbone_with, following_weights, read_weights
@@ -19,13 +22,19 @@ from sslrun.weights.load import FOLLOWING_KEYS, backbone_with, following_weights
 log = logging.getLogger(__name__)
 
 
-def settled_model(config: Config, previous: Manifest | None) -> ModelConfig:
-    """Return the model's config with the keys that follow the weights, or the `previous` checkpoint of this run."""
+def with_settled_model(config: Config, previous: Manifest | None) -> Config:
+    """Return the config with the keys that follow the weights' tensors, or the `previous` checkpoint of this run."""
     if not config.model.weights:
-        return config.model
-    found = previous["config"]["model"] if previous else _as_in_weights(config)
+        return config
+    if previous is None:
+        return _as_on_first_rank(config)
+    stored = previous["config"]["model"]
     open_keys = [key for key, value in FOLLOWING_KEYS.items() if getattr(config.model, key, ...) == value]
-    return frozen_copy(config.model, **{key: found[key] for key in open_keys if key in found})
+    return config.with_keys({f"model.{key}": stored[key] for key in open_keys if key in stored})
+
+
+def settled_model(config: Config, previous: Manifest | None) -> ModelConfig:
+    return with_settled_model(config, previous).model
 
 
 def meta_backbone(config: Config) -> Backbone:
@@ -72,16 +81,33 @@ def _sides(config: Config) -> dict[int, str]:
     return sides
 
 
-def _as_in_weights(config: Config) -> dict:
-    """Return the model's keys as they follow from `model.weights`.
+def _as_on_first_rank(config: Config) -> Config:
+    """Check the weights, and return the config with all that follows from them.
 
-    Only rank 0 reads them: under torchrun or srun every rank makes the plan, and one download is enough.
+    Only rank 0 reads them: under torchrun or srun every rank makes the plan, and one download is enough. The others
+    may not even have seen the file when they composed their config.
     """
 
-    def load() -> dict:
+    def load() -> dict[str, Any]:
         weights = read_weights(config.model, config.data.size)
         backbone_with(weights, config.model, config.data.size)  # It refuses weights that do not fit.
         model = following_weights(config.model, weights.tensors)
-        return {key: getattr(model, key, None) for key in FOLLOWING_KEYS}
+        return {
+            "model": dataclasses.asdict(model) if model.name in MODEL_CONFIGS else None,
+            "size": config.data.size,
+            "input": {
+                "data.mean": config.data.mean,
+                "data.std": config.data.std,
+                "views.local_size": config.views.local_size,
+            },
+        }
 
-    return comm.json_from_first_rank(load)
+    first = comm.json_from_first_rank(load)
+    if first["size"] != config.data.size:  # Too many defaults follow from it to take it over now.
+        raise UserError(
+            f"Rank {comm.rank()} cannot read model.weights, from which rank 0 has taken the images' size.\n"
+            f"Add data.size={first['size']}."
+        )
+    if first["model"] is not None:
+        config = frozen_copy(config, model=MODEL_CONFIGS[first["model"]["name"]](**first["model"]))
+    return config.with_keys(first["input"])
