@@ -12,14 +12,11 @@ log = logging.getLogger(__name__)
 
 
 def job(composed: Composed) -> None:
-    config = command.parse(composed.values)
+    config = command.parse(composed.values, composed.typed_keys)
     if not is_first_process():
         return
     with logging_to_console(True):
-        export = command.run(config)
-        log.info(f"\n{export.code}")
-        log.info(f"Wrote {export.path} for {export.format}; its preprocessing and this code are beside it.")
-        log.info(f"Verified: the code's features equal the network's to {export.difference:.1e} of the largest.")
+        log.info(command.run(config).report())
 
 
 main = App("export", job, numbered=("out",))

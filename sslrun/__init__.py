@@ -57,9 +57,10 @@ def embed(
 
 
 def export(*overrides: str, config: Mapping | None = None) -> Path:
-    """Write a backbone for torchvision, timm or ONNX, and return the file.
+    """Write a backbone for transformers, torchvision, timm or ONNX, and return the file or the folder.
 
         path = sslrun.export("run.dir=runs/a", "out=backbone.safetensors")
+        folder = sslrun.export("run.dir=runs/a", "format=transformers", "out=my-model")
 
     The arguments are as for `train`.
     """
@@ -71,13 +72,17 @@ def _calls() -> Any:
     return importlib.import_module("sslrun.api.calls")
 
 
-def load(run: str | os.PathLike, checkpoint: str = "newest") -> tuple[Any, Any]:
+def load(run: str | os.PathLike, checkpoint: str = "newest", *, model: Mapping | None = None) -> tuple[Any, Any]:
     """Return a backbone, on the CPU and in eval mode, and the function from an image or its path to its input.
 
         backbone, preprocess = sslrun.load("runs/photos")
         features = backbone(preprocess("cat.jpg")[None])
 
-    `run` is a run folder, one checkpoint's folder, or a file that `export` wrote, with its JSON file beside it.
-    `checkpoint` chooses the "newest" or the "best" of a run.
+        backbone, preprocess = sslrun.load("hf://facebook/dinov2-small")
+        (patches,) = backbone.feature_maps(preprocess("cat.jpg")[None])  # [1, width, rows, columns]
+
+    `run` is a run folder, one checkpoint's folder, what `export` wrote, a model on the Hugging Face hub or its folder,
+    or a published weights file. `checkpoint` chooses the "newest" or the "best" of a run. `model` has the keys of
+    `model` that a file does not tell, such as {"heads": 16}.
     """
-    return importlib.import_module("sslrun.api.load").load_backbone(run, checkpoint)
+    return importlib.import_module("sslrun.api.load").load_backbone(run, checkpoint, model)

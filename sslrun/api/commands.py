@@ -96,13 +96,11 @@ def _share_file(own_copy: Path, out: str | None) -> str | None:
 
 
 def _export(request: Request) -> str:
-    job = export.parse(compose_request(request, {}).values)
+    composed = compose_request(request, {})
+    job = export.parse(composed.values, composed.typed_keys)
     if is_first_process():
         with logging_to_console(True):
-            exported = export.run(job)
-            log.info(f"\n{exported.code}")
-            log.info(f"Wrote {exported.path} for {exported.format}; its preprocessing and this code are beside it.")
-            log.info(f"Verified: the code's features equal the network's to {exported.difference:.1e} of the largest.")
+            log.info(export.run(job).report())
     return str(job.config.out)
 
 

@@ -34,18 +34,30 @@ class NetworkChoice(Section):
 
 @dataclass
 class ExportConfig(Section):
-    out: str = setting("The export is written to this file, which ends in .safetensors, .pt, .pth or .onnx.", path=True)
+    out: str = setting(
+        "The export is written to this file, which ends in .safetensors, .pt, .pth or .onnx, "
+        "or with `format=transformers` to this folder.",
+        path=True,
+    )
     format: str | None = setting(
         "The export is made for this library; null chooses by the file's suffix and the model.",
         None,
-        choices=("torchvision", "timm", "onnx"),
+        choices=("torchvision", "timm", "transformers", "onnx"),
     )
 
     @property
     def is_onnx(self) -> bool:
         return self.out.lower().endswith(".onnx")
 
+    @property
+    def is_folder(self) -> bool:
+        return self.format == "transformers"
+
     def check(self) -> None:
+        if self.is_folder:
+            if self.out.lower().endswith((".safetensors", ".pt", ".pth", ".onnx")):
+                raise UserError(f"format=transformers writes a folder, and out={self.out!r} names a file.")
+            return
         suffixes: list[str] = []
         if self.format != "onnx":
             suffixes += [".safetensors", ".pt", ".pth"]
@@ -55,4 +67,4 @@ class ExportConfig(Section):
             message = f"out={self.out!r} must end in {' or '.join(suffixes)}"
             if self.format:
                 message += f" for format={self.format}"
-            raise UserError(f"{message}.")
+            raise UserError(f"{message}.\nOnly format=transformers writes a folder.")

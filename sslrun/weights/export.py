@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import json
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -18,13 +19,17 @@ from torch import Tensor
 
 from sslrun.checkpoint.manifest import is_checkpoint
 from sslrun.errors import RunError, UserError, brief
+from sslrun.models.config import ModelConfig
 from sslrun.models.libraries import import_timm
-from sslrun.runtime.atomic_files import flush_to_disk
+from sslrun.runtime.atomic_files import flush_to_disk, nearest_existing
 from sslrun.weights.config import ExportConfig
-from sslrun.weights.export_code import equivalent_in, formats_of, library_code, onnx_code
-from sslrun.weights.load import FILES_OF_A_MODEL_FOLDER
+from sslrun.weights.export_code import equivalent_in, formats_of, library_code, onnx_code, transformers_code
+from sslrun.weights.from_run import is_run
+from sslrun.weights.model_folder import WEIGHTS_FILES
 from sslrun.weights.network import Network
-from sslrun.weights.sidecar import FORMAT, sidecar_path
+from sslrun.weights.sidecar import FOLDER_SIDECAR, FORMAT, sidecar_path
+from sslrun.weights.transformers_folder import CODE_FILE, MODEL_FILES, verify_processor, write_folder
+from sslrun.weights.transformers_models import in_transformers
 
 _TOLERANCE = 1e-4
 """The export's features may differ by this share of the largest feature."""
@@ -39,39 +44,66 @@ class Exported(NamedTuple):
     difference: float
 
 
+class _Written(NamedTuple):
+    code_for: Callable[[Path], str]
+    """It gives the code that loads the export from a path."""
+    model: ModelConfig
+    """These keys build a backbone that takes the written tensors back."""
+
+
 def export(network: Network, config: ExportConfig) -> Exported:
     out = Path(config.out)
     kind = _format(network, config)
-    _require_free(out, network)
+    if config.is_folder:
+        _require_free_folder(out, network)
+        code_path = out / CODE_FILE
+    else:
+        _require_free(out, network)
+        code_path = out.with_name(f"{out.name}.py")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as folder:
-            draft = Path(folder) / out.name
-            code_for = _write(network, kind, draft)
-            difference = _verify(network, code_for(draft))
-            exported = Exported(kind, code_for(out), out.with_name(f"{out.name}.py"), difference)
-            draft.with_name(exported.code_path.name).write_text(exported.code, encoding="utf-8")
-            sidecar_path(draft).write_text(json.dumps(_description(network, exported), indent=1) + "\n")
-            with contextlib.suppress(OSError):  # safetensors would leave it readable by its owner alone.
-                draft.chmod(sidecar_path(draft).stat().st_mode)
-            for path in list(Path(folder).iterdir()):  # ONNX keeps weights above 2 GB in a further file.
-                flush_to_disk(path)
-                path.replace(out.parent / path.name)
+        # Renaming needs one file system, and an existing folder may be a mount of another.
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=nearest_existing(code_path.parent)) as name:
+            drafts = Path(name)
+            draft = drafts if config.is_folder else drafts / out.name
+            written = _write(network, kind, draft)
+            difference = _verify(network, written.code_for(draft))
+            exported = Exported(kind, written.code_for(out), code_path, difference)
+            (drafts / code_path.name).write_text(exported.code, encoding="utf-8")
+            sidecar = sidecar_path(draft)
+            sidecar.write_text(json.dumps(_description(network, written.model, exported), indent=1) + "\n")
+            _publish(drafts, sidecar, code_path.parent)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write out={str(out)!r}: {getattr(error, 'strerror', None) or error}.") from None
     return exported
 
 
+def _publish(drafts: Path, sidecar: Path, folder: Path) -> None:
+    """Move all drafts into the folder, whatever their names: ONNX keeps weights above 2 GB in a further file."""
+    mode = sidecar.stat().st_mode
+    # The sidecar goes first, so that a folder which an interruption leaves is known as ours, and may be replaced.
+    paths = sorted(drafts.iterdir(), key=lambda path: path != sidecar)
+    for path in paths:
+        with contextlib.suppress(OSError):  # safetensors would leave a file readable by its owner alone.
+            path.chmod(mode)
+        flush_to_disk(path)
+    folder.mkdir(exist_ok=True)
+    for path in paths:
+        path.replace(folder / path.name)
+
+
 def _format(network: Network, config: ExportConfig) -> str:
     possible = formats_of(network)
     kind = config.format or ("onnx" if config.is_onnx else possible[0])
-    if kind not in possible or (kind == "onnx") != config.is_onnx:
-        cures = [f"format={other}" + " out=FILE.onnx" * (other == "onnx") for other in possible]
-        raise UserError(
-            f"model={network.model.name} does not exist in {config.format or 'torchvision or timm'}.\n"
-            f"Use {' or '.join(cures)}."
-        )
-    return kind
+    if kind in possible and (kind == "onnx") == config.is_onnx and (kind == "transformers") == config.is_folder:
+        return kind
+    outs = {"onnx": " out=FILE.onnx", "transformers": " out=DIR"}
+    file = " out=FILE.safetensors" if config.is_folder else ""
+    cures = [f"format={other}{outs.get(other, file)}" for other in possible]
+    what = f"model={network.model.name}"
+    if getattr(network.backbone, "small_stem", False) and config.is_folder:
+        what += " with the stem for small images"
+    raise UserError(f"{what} does not exist in {config.format or 'torchvision or timm'}.\nUse {' or '.join(cures)}.")
 
 
 def _require_free(out: Path, network: Network) -> None:
@@ -79,22 +111,49 @@ def _require_free(out: Path, network: Network) -> None:
         raise UserError(f"out={str(out)!r} is a folder.\nName a file.")
     if is_checkpoint(out.parent):
         raise UserError(f"out={str(out)!r} lies inside a checkpoint.\nChoose another folder.")
-    given = network.model.weights
-    if not (given and out.exists()):
-        return
-    sources = [Path(given, name) for name in ("", *FILES_OF_A_MODEL_FOLDER)]
-    if any(source.is_file() and out.samefile(source) for source in sources):
+    if _is_source(out, network):
         raise UserError(f"out={str(out)!r} would replace model.weights.\nChoose another name.")
+    if sidecar_path(out).name == FOLDER_SIDECAR:
+        raise UserError(f"out={str(out)!r} belongs to an export for transformers.\nChoose another folder.")
 
 
-def _write(network: Network, kind: str, path: Path) -> Callable[[Path], str]:
-    """Write the weights, and return the function that gives the code for loading them from a path."""
+def _require_free_folder(out: Path, network: Network) -> None:
+    """Refuse a folder in which anything but an earlier export would be replaced."""
+    if os.path.lexists(out) and not out.is_dir():
+        raise UserError(f"out={str(out)!r} is a file, and format=transformers writes a folder.\nChoose another name.")
+    if is_checkpoint(out.parent) or (out.is_dir() and is_run(out)):
+        raise UserError(f"out={str(out)!r} would alter a run or its checkpoint.\nChoose another folder.")
+    if _is_source(out / "model.safetensors", network):
+        raise UserError(f"out={str(out)!r} would replace model.weights.\nChoose another name.")
+    taken = [name for name in (*MODEL_FILES, CODE_FILE) if (out / name).exists()]
+    if taken and not (out / FOLDER_SIDECAR).exists():
+        raise UserError(f"out={str(out)!r} has a {taken[0]} that is no export of sslrun.\nChoose another folder.")
+
+
+def _is_source(path: Path, network: Network) -> bool:
+    given = network.model.weights
+    if not (given and path.exists()):
+        return False
+    sources = [Path(given, name) for name in ("", *WEIGHTS_FILES)]
+    return any(source.is_file() and path.samefile(source) for source in sources)
+
+
+def _write(network: Network, kind: str, path: Path) -> _Written:
     if kind == "onnx":
-        return _write_onnx(network, path)
+        return _Written(_write_onnx(network, path), network.model)
+    if kind == "transformers":
+        return _write_for_transformers(network, path)
     return _write_tensors(network, kind, path)
 
 
-def _write_tensors(network: Network, library: str, path: Path) -> Callable[[Path], str]:
+def _write_for_transformers(network: Network, folder: Path) -> _Written:
+    model = in_transformers(network)
+    assert model is not None
+    write_folder(model, network.preprocessing, folder)
+    return _Written(lambda path: transformers_code(model, path, network.preprocessing), model.model)
+
+
+def _write_tensors(network: Network, library: str, path: Path) -> _Written:
     if library == "timm":
         import_timm("Verifying format=timm")
     equivalent = equivalent_in(library, network)
@@ -104,7 +163,7 @@ def _write_tensors(network: Network, library: str, path: Path) -> Callable[[Path
     else:
         with open(path, "wb") as file:
             torch.save(tensors, file)
-    return lambda path: library_code(equivalent, path, network.preprocessing)
+    return _Written(lambda path: library_code(equivalent, path, network.preprocessing), equivalent.model)
 
 
 def _write_onnx(network: Network, path: Path) -> Callable[[Path], str]:
@@ -148,17 +207,19 @@ def _verify(network: Network, code: str) -> float:
             if "session" in names:
                 theirs = torch.from_numpy(names["session"].run(["features"], {"images": images.numpy()})[0])
             else:
-                theirs = names["model"](images)
+                theirs = names.get("encode", names["model"])(images)
         except Exception as error:  # onnxruntime's types extend nothing else.
             raise RunError(f"The export does not load and run, so it was not written: {brief(error)}") from None
         differences.append((theirs - ours).abs().max() / ours.abs().max().clamp(min=1e-30))
     difference = torch.stack(differences).max().item()
     if not difference <= _TOLERANCE:
         raise RunError(f"The export's features differ by {difference:.2g} of the largest, so it was not written.")
+    if "processor" in names:
+        verify_processor(names["processor"], network.preprocessing)
     return difference
 
 
-def _description(network: Network, exported: Exported) -> dict[str, Any]:
+def _description(network: Network, model: ModelConfig, exported: Exported) -> dict[str, Any]:
     return {
         "sslrun_export": FORMAT,
         "format": exported.format,
@@ -166,7 +227,7 @@ def _description(network: Network, exported: Exported) -> dict[str, Any]:
         "crop_fraction": network.preprocessing.crop_fraction,
         "interpolation": "bilinear",
         "feature_dim": network.backbone.feature_dim,
-        "model": dataclasses.asdict(network.model),
+        "model": dataclasses.asdict(model),
         "step": network.step,
         "code": exported.code,
     }

@@ -1,20 +1,21 @@
 """The Python that loads an export without sslrun. `export` runs these very lines to verify the file."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
-from sslrun.models.config import LibraryConfig, ViTConfig
+from sslrun.models.config import LibraryConfig, ModelConfig
 from sslrun.models.convnet import ConvNet
 from sslrun.models.libraries import LibraryBackbone, TorchvisionBackbone, torchvision_name
 from sslrun.models.resnet import ResNet
-from sslrun.models.vit import HEAD_WIDTH, VisionTransformer
+from sslrun.models.vit import VisionTransformer
+from sslrun.weights.export_vit import vit_in_timm
 from sslrun.weights.network import Network
-from sslrun.weights.position_embedding import fit_positions
 from sslrun.weights.preprocessing import Preprocessing
+from sslrun.weights.transformers_models import TransformersModel, in_transformers
 
 # Both give sslrun's very pixels. Pillow's resizing would round some of them the other way.
 _WITH_TORCH = """\
@@ -42,6 +43,8 @@ class Equivalent(NamedTuple):
     lines: list[str]
     """They build `model`."""
     tensors: dict[str, Tensor]
+    model: ModelConfig
+    """These keys build a backbone of sslrun that takes the tensors back."""
 
 
 def formats_of(network: Network) -> list[str]:
@@ -51,18 +54,21 @@ def formats_of(network: Network) -> list[str]:
         ResNet: ["torchvision", "timm"],
         VisionTransformer: ["timm"],
     }
+    formats = own.get(type(network.backbone), [])
     if isinstance(network.model, LibraryConfig) and isinstance(network.backbone, LibraryBackbone):
-        return [network.model.name, "onnx"]
-    return [*own.get(type(network.backbone), []), "onnx"]
+        formats = [network.model.name]
+    if in_transformers(network) is not None:
+        formats = [*formats, "transformers"]
+    return [*formats, "onnx"]
 
 
 def equivalent_in(library: str, network: Network) -> Equivalent:
     backbone = network.backbone
     tensors = dict(backbone.plain().state_dict())
     if isinstance(backbone, ConvNet):
-        return Equivalent(["from collections import OrderedDict"], _convnet(backbone), tensors)
+        return Equivalent(["from collections import OrderedDict"], _convnet(backbone), tensors, network.model)
     if isinstance(backbone, VisionTransformer):
-        return _vit(network, tensors)
+        return _vit(network)
     name = getattr(network.model, "arch", network.model.name)
     arguments = getattr(backbone, "arguments", {})
     if library == "timm":
@@ -73,11 +79,12 @@ def equivalent_in(library: str, network: Network) -> Equivalent:
             _without_classifier(backbone),
         ]
     if backbone.small_stem:
+        padding, _ = cast(nn.Conv2d, backbone.plain().conv1).padding
         lines += [
-            "model.conv1 = torch.nn.Conv2d(3, 64, 3, padding=1, bias=False)",
+            f"model.conv1 = torch.nn.Conv2d(3, 64, 3, padding={padding}, bias=False)",
             "model.maxpool = torch.nn.Identity()",
         ]
-    return Equivalent([f"import {library}"], lines, tensors)
+    return Equivalent([f"import {library}"], lines, tensors, network.model)
 
 
 def _without_classifier(backbone: Backbone) -> str:
@@ -101,28 +108,16 @@ def _convnet(backbone: ConvNet) -> list[str]:
     ]
 
 
-def _vit(network: Network, tensors: dict[str, Tensor]) -> Equivalent:
-    model = network.model
-    width = network.backbone.feature_dim
-    assert isinstance(model, ViTConfig)
-    arguments = {
-        "num_classes": 0,
-        "img_size": network.preprocessing.size,
-        "dynamic_img_size": True,
-        "patch_size": network.backbone.smallest_side,
-        "depth": model.depth,
-        "embed_dim": width,
-        "num_heads": width // HEAD_WIDTH,
-    }
-    if model.layer_scale is not None:
-        arguments["init_values"] = model.layer_scale  # type: ignore[assignment]
-    if model.registers:
-        # timm gives a position either to all the leading tokens or to none.
-        arguments |= {"reg_tokens": model.registers, "no_embed_class": True}
-        fit_positions(tensors, "pos_embed", tensors["pos_embed"][:, 1:].shape)
-    return Equivalent(
-        ["import timm"], [f"model = timm.create_model({_call(f'{model.name}_patch16_224', arguments)})"], tensors
-    )
+def _vit(network: Network) -> Equivalent:
+    vit = vit_in_timm(network)
+    lines = [f"model = timm.create_model({_call(vit.arch, vit.arguments)})"]
+    if vit.norm_eps is not None:
+        lines += [
+            "for layer in model.modules():",
+            "    if isinstance(layer, torch.nn.LayerNorm):",
+            f"        layer.eps = {vit.norm_eps}",
+        ]
+    return Equivalent(["import timm"], lines, vit.tensors, vit.config)
 
 
 def _call(name: str, arguments: dict[str, Any]) -> str:
@@ -140,6 +135,24 @@ def library_code(equivalent: Equivalent, path: Path, preprocessing: Preprocessin
         read = f"load_file({str(path)!a})"
     lines = [*equivalent.lines, f"model.load_state_dict({read})", "model.eval()"]
     use = 'model(preprocess(Image.open("cat.jpg"))[None])'
+    return _program(imports, lines, preprocessing, _WITH_TORCH, use)
+
+
+def transformers_code(model: TransformersModel, folder: Path, preprocessing: Preprocessing) -> str:
+    imports = ["import torch", "from transformers import AutoImageProcessor, AutoModel"]
+    lines = [
+        f"folder = {str(folder)!a}",
+        "model = AutoModel.from_pretrained(folder).eval()",
+        "processor = AutoImageProcessor.from_pretrained(folder)",
+        "",
+        "",
+        "def encode(images):",
+        f"    return model(pixel_values=images).{model.features}",
+    ]
+    use = (
+        'encode(preprocess(Image.open("cat.jpg"))[None])\n'
+        '# features = encode(processor(Image.open("cat.jpg"), return_tensors="pt").pixel_values)'
+    )
     return _program(imports, lines, preprocessing, _WITH_TORCH, use)
 
 

@@ -1,12 +1,15 @@
-"""The JSON file beside an export, which says how to use it. docs/evaluation.md has the format."""
+"""The JSON file beside an export, which says how to use it. docs/export.md has the format."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from sslrun.errors import UserError, brief
 
 FORMAT = 1
+FOLDER_SIDECAR = "sslrun.json"
+"""An export for transformers is a folder, which has the file inside under this name."""
 
 
 class LaterSidecar(UserError):
@@ -14,6 +17,10 @@ class LaterSidecar(UserError):
 
 
 def sidecar_path(export: Path) -> Path:
+    if os.path.isdir(export):
+        return export / FOLDER_SIDECAR
+    if export.name == "model.safetensors" and os.path.exists(export.with_name(FOLDER_SIDECAR)):
+        return export.with_name(FOLDER_SIDECAR)
     return export.with_name(f"{export.name}.json")
 
 

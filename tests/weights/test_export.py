@@ -64,6 +64,7 @@ def test_a_sharded_run_loads_without_sslrun(run):
     ("model", "size", "kind", "out"),
     [
         (ResNetConfig("resnet18"), 32, "torchvision", "w.pt"),
+        full(ResNetConfig("resnet18", stem="small_padded"), 32, "torchvision", "w.pt"),
         (ResNetConfig("resnet18"), 72, "timm", "w.safetensors"),
         (ViTConfig("vit_tiny", depth=1), 16, "timm", "w.safetensors"),
         (ViTConfig("vit_small", depth=2, width=128, registers=3, layer_scale=0.5), 16, "timm", "w.pth"),
@@ -158,7 +159,7 @@ def test_the_best_checkpoint_and_a_sweep(run):
         ("run.dir=RUN", "Add out="),
         ("run.dir=RUN model=convnet out=w.pt", "both name a network"),
         ("run.dir=nowhere out=w.pt", "does not exist"),
-        ("model.weights=w.pt out=x.pt", "needs the model"),
+        ("model.weights=w.pt out=x.pt", "No such file"),
         ("run.dir=RUN out=w.zip", "must end in .safetensors or .pt or .pth or .onnx"),
         ("run.dir=RUN out=w.pt format=onnx", "must end in .onnx for format=onnx"),
         ("run.dir=RUN out=w.pt format=tim", "Did you mean timm?"),

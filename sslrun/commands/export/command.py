@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 import typing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,17 +34,27 @@ class Export:
     difference: float
     """The largest difference between that code's features and the network's, as a share of the largest feature."""
 
+    def report(self) -> str:
+        where = "in" if self.format == "transformers" else "beside"
+        return (
+            f"\n{self.code}\n"
+            f"Wrote {self.path} for {self.format}; its preprocessing and this code are {where} it.\n"
+            f"Verified: the code's features equal the network's to {self.difference:.1e} of the largest."
+        )
 
-def parse(values: Values) -> ExportJob:
+
+def parse(values: Values, typed_keys: Sequence[str] = ()) -> ExportJob:
     """Return the final config, or raise a UserError."""
     values = copy.deepcopy(values)
-    network = take_network(values)
+    network = take_network(values, typed_keys)
     fields = {field.name: field for field in dataclasses.fields(ExportConfig)}
     for key in [*values, *(f"data.{name}" for name in values.get("data") or ())]:
         if key not in (*fields, "data", "seed"):
             raise UnknownKey(key, [*fields, "run.dir", "run.checkpoint", "data.size", "data.mean", "data.std"])
     if values.get("out") is None:
-        raise UserError("export needs a file to write.\nAdd out=backbone.safetensors, .pt or .onnx.")
+        raise UserError(
+            "export needs a file to write.\nAdd out=backbone.safetensors, .pt or .onnx, or format=transformers out=DIR."
+        )
     hints = typing.get_type_hints(ExportConfig)
     keys = {key: checked(key, values.get(key), hints[key], rules_of(field)) for key, field in fields.items()}
     config = frozen_copy(ExportConfig(**keys), out=absolute_path("out", keys["out"]))
