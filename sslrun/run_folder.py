@@ -44,6 +44,8 @@ class RunFolder:
         self.trackers = self.path / "trackers"
         self.checkpoints = self.path / "checkpoints"
         self.skipped = self.path / "skipped.tsv"
+        self.start = self.path / "start.npz"
+        self.verdict = self.path / "verdict.json"
         self.log = self.path / "train.log"
         self._status = self.path / "status.json"
         self._lock = self.path / ".lock"
@@ -53,7 +55,8 @@ class RunFolder:
         require_writable_folder("run.dir", self.path)
         if self.was_locked() or "step" in self.status() or any(self.checkpoints.glob("step-*/manifest.json")):
             return
-        for entry in (self.config, self.metrics, self.checkpoints, self.skipped, self.log, self._status):
+        own = (self.config, self.metrics, self.checkpoints, self.skipped, self.start, self.verdict, self.log)
+        for entry in (*own, self._status):
             if entry.exists():
                 raise UserError(
                     f"run.dir: {str(self.path)!r} is not a run of sslrun, and its {entry.name} would be "

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from sslrun.checkpoint.manifest import Manifest
-from sslrun.monitor.metrics import BEST_CHOICES
+from sslrun.monitor.metrics import BEST_CHOICES, OUTCOME
 
 
 @dataclass(frozen=True)
@@ -29,3 +29,25 @@ class Score:
         if BEST_CHOICES[self.metric].lower_is_better:
             return self.value < other.value
         return self.value > other.value
+
+
+@dataclass(frozen=True)
+class BestRule:
+    """Says which validation steps compete for the best checkpoint, and by what."""
+
+    metric: str | None
+    """With None, no best checkpoint is kept."""
+    start_competes: bool = False
+    """Whether step 0 does. Loaded weights are worth keeping, and random ones are not."""
+    worse_competes: bool = True
+    """Whether a step does that the verdict calls worse than step 0, which it may do by another metric."""
+
+    def score(self, step: int, metrics: dict[str, float]) -> Score | None:
+        """Return the score of a validation step, or None if it does not compete."""
+        if self.metric is None or self.metric not in metrics:
+            return None
+        if step == 0 and not self.start_competes:
+            return None
+        if metrics.get(OUTCOME, 0) < 0 and not self.worse_competes:
+            return None
+        return Score(self.metric, metrics[self.metric], step)

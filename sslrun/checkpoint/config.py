@@ -16,8 +16,8 @@ class CheckpointConfig(Section):
     )
     keep: int = setting("Keep this many of the newest checkpoints.", 2, at_least=1, operational=True)
     best: str = setting(
-        "Also keep the checkpoint that is best by this metric. `auto` uses kNN accuracy, or RankMe if there are no "
-        "labelled validation images.",
+        "Also keep the checkpoint that is best by this metric. The weights in `model.weights` compete too. `auto` uses "
+        "the first that the run measures of validation kNN, mIoU, kNN on the training images and RankMe.",
         "auto",
         choices=("auto", "none", *BEST_CHOICES),
         operational=True,

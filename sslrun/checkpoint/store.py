@@ -63,6 +63,9 @@ class CheckpointStore:
         """
 
         def stored() -> dict[str, Any] | None:
+            if not resumed:
+                # An attempt's copy of its starting weights holds no training, and each failed start would leave one.
+                _remove([path for path in checkpoint_folders(self._folder / BEST) if path == self.path(0, best=True)])
             if not resumed and checkpoint_folders(self._folder / BEST):
                 # It is of an attempt that never saved, with who knows what settings.
                 names = (self._folder / f"earlier-best-{number}" for number in itertools.count(1))

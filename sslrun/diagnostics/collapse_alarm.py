@@ -34,6 +34,13 @@ _ADVICE = (
 Signs = dict[str, float]
 
 
+def earliest_alarm(every: int) -> int:
+    """Return the first step at which the alarm can ring. The check of step 1 only gives the figures to compare with."""
+    if every == 1:
+        return 1 + PATIENCE
+    return every * PATIENCE
+
+
 def signs_of(features: Tensor, embeddings: Tensor | None) -> Signs:
     """Return the figures that can show a collapse. Both arguments have a row an image."""
     signs = {"feature_rankme": rankme(features), "feature_spread": spread(features)}

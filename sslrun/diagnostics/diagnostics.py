@@ -1,4 +1,4 @@
-"""Runs the probe, the collapse alarm and the validations. None of them changes the training."""
+"""Runs the probe, the collapse alarm, the validations and their judge. None of them changes the training."""
 
 import dataclasses
 import logging
@@ -13,6 +13,9 @@ from sslrun.checkpoint.tensors import TensorReader
 from sslrun.diagnostics.background_signs import BackgroundSigns
 from sslrun.diagnostics.collapse_alarm import DIMENSIONS, IMAGES, CollapseAlarm
 from sslrun.diagnostics.feature_sample import FeatureSampler
+from sslrun.diagnostics.findings import Findings
+from sslrun.diagnostics.judge import FEATURES, Judge
+from sslrun.diagnostics.leave_one_out import LeaveOneOut
 from sslrun.diagnostics.online_probe import OnlineProbe
 from sslrun.diagnostics.validation import Validator
 from sslrun.evaluation.batches import BetweenBatches
@@ -34,7 +37,7 @@ Metrics = dict[str, float]
 _SPECTRUM_POINTS = (1, 4, 16, 64, 256, 1024)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Diagnostics:
     """All ranks make the same calls, and rank 0 judges for them, since processors may round differently."""
 
@@ -42,7 +45,9 @@ class Diagnostics:
     schedule: EvalConfig
     monitor: SilentMonitor
     validator: Validator | None
+    leave_one_out: LeaveOneOut | None
     feature_sampler: FeatureSampler | None
+    judge: Judge
     probe: OnlineProbe | None
     alarm: CollapseAlarm | None
     """Only rank 0 keeps its state up to date."""
@@ -104,12 +109,19 @@ class Diagnostics:
             return {}
         return {TRAIN_PROBE.key: self.probe.accuracy()}
 
+    @property
+    def has_validation_steps(self) -> bool:
+        """Return whether there is anything to measure at them."""
+        return bool(self.validator or self.leave_one_out or self.feature_sampler)
+
     def validation_due(self, progress: Progress) -> bool:
         """Return whether this is a validation step with anything to measure."""
-        if self.validator is None and self.feature_sampler is None:
+        if not self.has_validation_steps:
             return False
-        interval = self.schedule.interval(progress.total_steps, progress.steps_per_epoch)
-        return progress.step == progress.total_steps or progress.step % interval == 0
+        return progress.step == progress.total_steps or progress.step % self._interval(progress) == 0
+
+    def _interval(self, progress: Progress) -> int:
+        return self.schedule.interval(progress.total_steps, progress.steps_per_epoch)
 
     def validated(self, step: int) -> Metrics:
         """Return what an earlier invocation's validation of this step found, if it got to the end."""
@@ -120,15 +132,21 @@ class Diagnostics:
         trained_probe = None
         if progress.step > 0:
             trained_probe = self.probe
-        metrics: Metrics = {}
+        findings = Findings()
         if self.validator:
-            metrics = self.validator(progress, between_batches, trained_probe)
+            findings.add(self.validator(progress, between_batches, trained_probe))
+        if self.leave_one_out:
+            findings.add(self.leave_one_out(between_batches))
         sample = None
         if self.feature_sampler:
             sample = self.feature_sampler(between_batches)
-        return comm.json_from_first_rank(lambda: self._report(progress.step, metrics, sample))
+            if self.config.health:
+                findings.results[FEATURES] = self.feature_sampler.results(sample)
+        return comm.json_from_first_rank(lambda: self._report(progress, findings, sample))
 
-    def _report(self, step: int, metrics: Metrics, sample: Sample | None) -> Metrics:
+    def _report(self, progress: Progress, findings: Findings, sample: Sample | None) -> Metrics:
+        step = progress.step
+        metrics = findings.metrics
         if sample is not None and len(sample.features) > 1:
             self.monitor.show_sample(sample, step)
             if self.config.health:
@@ -136,8 +154,20 @@ class Diagnostics:
                 self.monitor.show_spectrum(shares, step)
                 metrics |= {f"health/{key}": value for key, value in health(sample.features).items()}
                 metrics |= {f"spectrum/top_{k}": float(shares[:k].sum()) for k in _SPECTRUM_POINTS if k < len(shares)}
+        # The judge writes first, since a resumed run takes the step's row of metrics to mean that all is done.
+        validations = math.ceil(progress.total_steps / self._interval(progress))
+        metrics |= self.judge(step, findings.results, validations)
         self.monitor.validation(step, metrics)
+        if step < progress.total_steps and self.config.worse == "warn":  # Otherwise the verdict is about to say it.
+            self.judge.warn_if_newly_worse()
         return metrics
+
+    def too_bad_to_continue(self, progress: Progress) -> bool:
+        """Tell all ranks whether `monitor.worse=stop` ends the run after this step's validation."""
+        if self.config.worse != "stop" or progress.step >= progress.total_steps:
+            return False
+        latest = self.judge.latest
+        return any(comm.largest(latest is not None and latest.step == progress.step and latest.clearly_worse))
 
     def state(self) -> tuple[dict[str, TensorShard], dict[str, Any]]:
         """Return the tensors for a checkpoint, and the entries for its manifest."""
@@ -148,6 +178,8 @@ class Diagnostics:
         details = {}
         if self.alarm:
             details["alarm"] = dataclasses.asdict(self.alarm)
+        if self.judge.latest:
+            details["verdict"] = dataclasses.asdict(self.judge.latest)
         return tensor_shards, details
 
     def load(self, reader: TensorReader, manifest: Manifest) -> None:

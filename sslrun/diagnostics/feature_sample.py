@@ -1,5 +1,8 @@
 """Encodes a fixed sample of images, which needs no labels and no validation set."""
 
+import math
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +11,8 @@ from sslrun.data.batch import Batch
 from sslrun.data.loading.loader import Loader
 from sslrun.data.source import NO_LABEL
 from sslrun.data.subset import sample_of
+from sslrun.diagnostics.findings import ImageResults, conditions_of
+from sslrun.diagnostics.likeness import MOST_IMAGES
 from sslrun.evaluation.batches import BetweenBatches, FixedBatches
 from sslrun.evaluation.features import Encoder
 from sslrun.monitor.projector import Sample
@@ -25,6 +30,7 @@ class FeatureSampler:
         self._loader = loader
         self._feature_dim = feature_dim
         self._plan = FixedBatches(sample_of(len(loader.source), images, seed, Stream.MONITOR), batch_size, seed)
+        self._conditions = conditions_of([(loader.source, self._plan.indices)])
         self._side = min(_LARGEST_THUMBNAIL, loader.blank(centered=True).views[0].shape[-1])
 
     def __call__(self, between_batches: BetweenBatches) -> Sample:
@@ -37,7 +43,14 @@ class FeatureSampler:
         with self.encoder.engine.evaluation():
             indices, tables = self.encoder.tables(self._loader, self._plan, between_batches, tables, self._rows)
         classes = ["" if label == NO_LABEL else source.classes[label] for label in source.labels[indices]]
-        return Sample(tables[0].cpu(), tables[1].cpu(), [source.name(index) for index in indices.tolist()], classes)
+        names = [source.name(index) for index in indices.tolist()]
+        return Sample(indices, tables[0].cpu(), tables[1].cpu(), names, classes)
+
+    def results(self, sample: Sample) -> ImageResults:
+        """Return the features of the part of the sample that is compared with step 0."""
+        stride = math.ceil(len(self._plan.indices) / MOST_IMAGES)
+        rows = np.isin(sample.indices, self._plan.indices[::stride])
+        return ImageResults(sample.indices[rows], sample.features.numpy()[rows], self._conditions)
 
     def _rows(self, batch: Batch, features: Tensor) -> list[Tensor]:
         pixels = F.adaptive_avg_pool2d(self._loader.augmenter.restore(batch.views[0]), self._side)

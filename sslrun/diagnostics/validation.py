@@ -10,6 +10,7 @@ from sslrun.data.batch import Batch
 from sslrun.data.loading.loader import Loader
 from sslrun.data.source import NO_LABEL
 from sslrun.data.subset import sample_of
+from sslrun.diagnostics.findings import Findings, ImageResults, conditions_of
 from sslrun.diagnostics.online_probe import OnlineProbe
 from sslrun.engines.base import Engine
 from sslrun.evaluation.batches import BetweenBatches, FixedBatches
@@ -17,7 +18,9 @@ from sslrun.evaluation.config import EvalConfig
 from sslrun.evaluation.features import Encoder
 from sslrun.evaluation.neighbours import KnnClassifier
 from sslrun.methods.base import Method, Outputs
+from sslrun.monitor.metrics import KNN, VAL_LOSS, VAL_PROBE
 from sslrun.runtime import comm
+from sslrun.runtime.hardware import send
 from sslrun.schedules import Progress
 from sslrun.seeding import Stream
 
@@ -46,6 +49,8 @@ class Validator:
         labelled = np.flatnonzero(train.source.labels != NO_LABEL)
         chosen = sample_of(len(labelled), config.bank_size, seed, Stream.BANK)
         self._bank = FixedBatches(labelled[chosen], config.batch_size, seed)
+        images = [(val.source, self._queries.indices), (train.source, self._bank.indices)]
+        self._conditions = conditions_of(images, config.k, config.temperature)
 
     @property
     def has_labels(self) -> bool:
@@ -53,18 +58,18 @@ class Validator:
 
     def __call__(
         self, progress: Progress, between_batches: BetweenBatches, probe: OnlineProbe | None = None
-    ) -> dict[str, float]:
+    ) -> Findings:
         with self.encoder.engine.evaluation():
-            values = {"val/loss": self._loss(progress, between_batches)}
+            findings = Findings({VAL_LOSS.key: self._loss(progress, between_batches)})
             if not self.has_labels:
-                return values
+                return findings
             knn = self._classifier(between_batches)
             if knn:
-                predictors: dict[str, Callable[[Tensor], Tensor]] = {"val/knn_top1": knn.predict}
+                predictors: dict[str, Callable[[Tensor], Tensor]] = {KNN.key: knn.predict}
                 if probe:
-                    predictors["val/probe_top1"] = probe.predict
-                values |= self._accuracies(predictors, between_batches)
-        return values
+                    predictors[VAL_PROBE.key] = probe.predict
+                findings.add(self._accuracies(predictors, between_batches))
+        return findings
 
     def _loss(self, progress: Progress, between_batches: BetweenBatches) -> float:
         sums = self.encoder.zeros(len(self._images), 2, dtype=torch.float64)
@@ -89,16 +94,25 @@ class Validator:
 
     def _accuracies(
         self, predictors: Mapping[str, Callable[[Tensor], Tensor]], between_batches: BetweenBatches
-    ) -> dict[str, float]:
-        counts = self.encoder.zeros(len(predictors) + 1, dtype=torch.float64)
+    ) -> Findings:
+        queries = self._queries.indices
+        # A row an image: whether it was read, whether its features are finite, and whether each predictor is right.
+        table = self.encoder.zeros(len(queries), 2 + len(predictors))
         for _, outputs in self.encoder.outputs(self._val, self._queries, True, between_batches, _with_labels):
-            for place, predict in enumerate(predictors.values()):
-                counts[place] += (predict(outputs["features"]) == outputs["labels"]).sum()
-            # Features that are not finite have no accuracy, though argmax would give them a class.
-            counts[:-1] += 0 * outputs["features"].double().sum()
-            counts[-1] += len(outputs["labels"])
-        comm.sum_(counts)
-        return dict(zip(predictors, (100 * counts[:-1] / counts[-1]).tolist(), strict=True))
+            features = outputs["features"]
+            finite = features.isfinite().all(dim=1)
+            # Features that are not finite are never right, though argmax would give them a class.
+            right = [finite & (predict(features) == outputs["labels"]) for predict in predictors.values()]
+            places = send(np.searchsorted(queries, outputs[_IMAGES].numpy()), table.device, table.dtype)
+            table[places] = torch.stack([torch.ones_like(finite), finite, *right], dim=1).to(table.dtype)
+        # Each row comes from one rank, so adding over the ranks is exact.
+        rows = comm.sum_(table).cpu().numpy() > 0
+        was_read = rows[:, 0]
+        right_by_metric = dict(zip(predictors, rows[was_read, 2:].T, strict=True))
+        findings = Findings({}, {KNN.key: ImageResults(queries[was_read], right_by_metric[KNN.key], self._conditions)})
+        if was_read.any() and rows[was_read, 1].all():
+            findings.metrics = {key: 100 * int(hits.sum()) / len(hits) for key, hits in right_by_metric.items()}
+        return findings
 
 
 def batch_losses(
@@ -134,4 +148,4 @@ def batch_losses(
 
 
 def _with_labels(part: Batch, outputs: Outputs) -> Outputs:
-    return {"features": outputs["features"], "labels": part.labels}
+    return {"features": outputs["features"], "labels": part.labels, _IMAGES: torch.from_numpy(part.indices)}

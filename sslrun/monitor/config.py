@@ -33,6 +33,19 @@ class MonitorConfig(Section):
         True,
         operational=True,
     )
+    knn_images: int = setting(
+        "Without labelled validation images, leave-one-out kNN scores at most this many labelled training images at "
+        "each validation step; 0 scores none.",
+        4096,
+        at_least=0,
+        operational=True,
+    )
+    worse: str = setting(
+        "When the network is clearly worse than `model.weights`, `warn` prints a warning and `stop` also ends the run.",
+        "warn",
+        choices=("warn", "stop"),
+        operational=True,
+    )
     alarm: str = setting(
         "When the features collapse, `warn` prints a warning and `stop` also ends the run. `none` does not check.",
         "warn",

@@ -20,6 +20,8 @@ _NEIGHBOURS = 10
 
 @dataclass(frozen=True)
 class Sample:
+    indices: np.ndarray
+    """These are the places of the images in their source."""
     features: Tensor
     thumbnails: Tensor
     """They are uint8, of the shape [images, 3, side, side]."""

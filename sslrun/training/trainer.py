@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sslrun.checkpoint.best import Score
+from sslrun.checkpoint.best import BestRule, Score
 from sslrun.checkpoint.store import CheckpointStore
 from sslrun.data.batch import Batch
 from sslrun.data.loading.loader import Loader
@@ -66,7 +66,7 @@ class Trainer:
 
     # What saves them.
     checkpoints: CheckpointStore
-    best_metric: str | None
+    best_rule: BestRule
     details: dict[str, Any]
     """What a checkpoint's manifest says about the run."""
 
@@ -84,6 +84,7 @@ class Trainer:
             figures = self.diagnostics.validated(self.progress.step)
             if figures:
                 self._keep_if_best(figures)
+                self._stop_if_worse()
             else:
                 self._validate_if_due()
             self._train()
@@ -193,13 +194,17 @@ class Trainer:
             self._catch_up()
             figures = self.diagnostics.validate(self.progress, between_batches=self._agree)
         self._keep_if_best(figures)
+        self._stop_if_worse()
         self._agree(may_stop=self.progress.step < self.progress.total_steps)
 
     def _keep_if_best(self, figures: dict[str, float]) -> None:
-        if self.progress.step and self.best_metric in figures:
-            score = Score(self.best_metric, figures[self.best_metric], self.progress.step)
-            if score.beats(self.checkpoints.best):
-                self._write(score)
+        score = self.best_rule.score(self.progress.step, figures)
+        if score and score.beats(self.checkpoints.best):
+            self._write(score)
+
+    def _stop_if_worse(self) -> None:
+        if self.diagnostics.too_bad_to_continue(self.progress):
+            raise _Stop("monitor.worse")
 
     def _save(self) -> None:
         if self.saved_step != self.progress.step:

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from sslrun.checkpoint.manifest import BEST, FILE_NAME, checkpoint_folders, read_manifest, read_newest
+from sslrun.checkpoint.quality import quality_warnings
 from sslrun.checkpoint.tensors import TensorReader, verify_file
 from sslrun.errors import UserError
 from sslrun.methods.registry import method_class
@@ -76,6 +77,7 @@ def _read_checkpoint(folder: Path) -> Weights:
         model=model,
         preprocessing=Preprocessing(*(config["data"][key] for key in ("size", "mean", "std"))),
         step=manifest["step"],
+        warnings=quality_warnings(folder, manifest),
     )
 
 

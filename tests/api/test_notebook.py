@@ -37,7 +37,7 @@ def test_the_notebook_goes_from_a_dataset_to_an_exported_backbone():
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     _, training, *_, last = executed(notebook, timeout=600)
     print(printed(training))
-    assert "Finished at step 80" in printed(training) and "Training has gained" in printed(training)
+    assert "Finished at step 80" in printed(training) and "Better than the untrained" in printed(training)
     assert re.search(r"step\s[1-9]\d/80", json.dumps(notebook.metadata.widgets, ensure_ascii=False))
     assert "step 80/80" not in printed(training)
     assert last.outputs[-1].data["text/plain"] == "True" and Path("patterns.safetensors").exists()

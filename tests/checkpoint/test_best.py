@@ -16,9 +16,13 @@ KNN = {0: 90.0, 1: 40.0, 2: 70.0, 3: 50.0, 4: 60.0}
 def scripted_knn():
     """So that the best is neither the first nor the last."""
     validate = Validator.__call__
-    Validator.__call__ = lambda self, progress, *rest: (
-        validate(self, progress, *rest) | {"val/knn_top1": KNN[progress.step]}
-    )
+
+    def scripted(self, progress, *rest):
+        findings = validate(self, progress, *rest)
+        findings.metrics["val/knn_top1"] = KNN[progress.step]
+        return findings
+
+    Validator.__call__ = scripted
 
 
 @pytest.fixture
@@ -46,7 +50,7 @@ def test_the_best_outlives_newer_checkpoints_and_the_verdict_leads_to_it(common)
     assert (best["step"], best["files"]) == (2, second["files"])
     assert best["best"] == {"metric": "val/knn_top1", "value": 70}
     assert [path.name for path in checkpoints("my run")] == ["step-00000004"]
-    assert "kNN top-1: 90.00% untrained, 60.00% at step 4" in output and "no better than the untrained" in output
+    assert "kNN top-1: 90.00% untrained, 60.00% at step 4" in output
     assert "Best checkpoint, with kNN top-1 70.00%" in output and "The loader was" in output
     commands = [shlex.split(line)[1:] for line in output.partition("Next:\n")[2].splitlines()]
     assert [command[0] for command in commands] == ["evaluate", "export"]

@@ -66,7 +66,7 @@ def validate(config):
         1
     ]
     state, gradients = state_copy(learner), [shard.grad.clone() for shard in learner.engine.shards.values()]
-    values = validator(steps[0][1], lambda: None)
+    values = validator(steps[0][1], lambda: None).metrics
     assert_same((state_copy(learner), [shard.grad for shard in learner.engine.shards.values()]), (state, gradients))
     assert learner.method.training
     return values, seen

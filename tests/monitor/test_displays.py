@@ -18,7 +18,7 @@ from tests.support.faults import at_step
 def test_the_grid_shows_scikit_learns_neighbours():
     features = torch.randn(50, 6, generator=torch.Generator().manual_seed(0))
     thumbnails = torch.arange(50, dtype=torch.uint8).view(50, 1, 1, 1).expand(50, 3, 1, 1)
-    grid = neighbour_grid(Sample(features, thumbnails, [], []))[0, 1::3].numpy()
+    grid = neighbour_grid(Sample(np.arange(50), features, thumbnails, [], []))[0, 1::3].numpy()
     shown = np.stack([row[row != 255] for row in grid])
     expected = NearestNeighbors(n_neighbors=11, metric="cosine").fit(features).kneighbors(features[::7])[1]
     assert shown.tolist() == expected.tolist()

@@ -19,11 +19,14 @@ from sslrun.schedules import Progress
 
 
 def validate_briefly(diagnostics: Diagnostics, engine: Engine, pass_size: int, progress: Progress) -> None:
-    """Run the validator and the feature sampler on all ranks. Their figures mean nothing, now and afterwards."""
+    """Run each part of a validation step on all ranks. Their figures mean nothing, now and afterwards."""
     encoder = _BriefEncoder(engine, pass_size)
     if diagnostics.validator:
         diagnostics.validator.encoder = encoder
         diagnostics.validator(progress, agree, diagnostics.probe)
+    if diagnostics.leave_one_out:
+        diagnostics.leave_one_out.encoder = encoder
+        diagnostics.leave_one_out(agree)
     if diagnostics.feature_sampler:
         diagnostics.feature_sampler.encoder = encoder
         diagnostics.feature_sampler(agree)

@@ -35,6 +35,8 @@ def validation_seconds(
     augmented = 0
     if diagnostics.feature_sampler:
         plain = min(config.monitor.images, len(val))
+    if diagnostics.leave_one_out:
+        plain += len(diagnostics.leave_one_out.images.indices)
     if diagnostics.validator:
         augmented = len(val)
     if diagnostics.validator and diagnostics.validator.has_labels:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from sslrun.commands.train.diagnostics import best_metric, build_diagnostics
+from sslrun.checkpoint.best import BestRule
+from sslrun.commands.train.diagnostics import best_rule, build_diagnostics
 from sslrun.commands.train.images import build_loaders
 from sslrun.commands.train.method import build_learner
 from sslrun.config.schema import Config
@@ -22,8 +23,7 @@ class Assembly:
     loaders: list[Loader]
     """The loader for training, and then the one for validation if there is any."""
     diagnostics: Diagnostics
-    best_metric: str | None
-    """The metric that chooses the best checkpoint."""
+    best_rule: BestRule
 
 
 def assemble(config: Config, splits: Splits, precision: Precision, cores: int, resumed: bool = False) -> Assembly:
@@ -35,7 +35,7 @@ def assemble(config: Config, splits: Splits, precision: Precision, cores: int, r
     learner = build_learner(config, precision, resumed)
     loaders = build_loaders(config, splits, precision, cores)
     diagnostics = build_diagnostics(config, learner, *loaders)
-    return Assembly(learner, loaders, diagnostics, best_metric(config, diagnostics))
+    return Assembly(learner, loaders, diagnostics, best_rule(config, diagnostics))
 
 
 def choose_kernels(deterministic: bool) -> None:

@@ -2,16 +2,20 @@
 
 import logging
 
+from sslrun.checkpoint.best import BestRule
+from sslrun.commands.train.advice import advice_if_worse
 from sslrun.config.schema import Config
 from sslrun.data.loading.loader import Loader
 from sslrun.diagnostics.collapse_alarm import CollapseAlarm
 from sslrun.diagnostics.diagnostics import Diagnostics
 from sslrun.diagnostics.feature_sample import FeatureSampler
+from sslrun.diagnostics.judge import Judge
+from sslrun.diagnostics.leave_one_out import LeaveOneOut, labelled_sample
 from sslrun.diagnostics.online_probe import MOST_WEIGHTS, OnlineProbe
 from sslrun.diagnostics.validation import Validator
 from sslrun.errors import UserError
 from sslrun.evaluation.features import Encoder
-from sslrun.monitor.metrics import KNN, RANKME, VAL_LOSS, VAL_PROBE
+from sslrun.monitor.metrics import KNN, RANKME, TRAIN_KNN, VAL_LOSS, VAL_PROBE
 from sslrun.monitor.monitor import SilentMonitor
 from sslrun.runtime import comm
 from sslrun.training.learner import Learner
@@ -29,6 +33,9 @@ def build_diagnostics(config: Config, learner: Learner, train: Loader, val: Load
     validator = None
     if val is not None:
         validator = Validator(config.eval, method, engine, train, val, pass_size, config.seed)
+    leave_one_out = None
+    if validator is None or not validator.has_labels:
+        leave_one_out = _leave_one_out(config, Encoder(engine, pass_size), train, feature_dim)
     feature_sampler = None
     if config.monitor.samples_features and config.eval.every_steps != 0:
         feature_sampler = FeatureSampler(
@@ -47,19 +54,45 @@ def build_diagnostics(config: Config, learner: Learner, train: Loader, val: Load
     alarm = None
     if config.monitor.alarm != "none":
         alarm = CollapseAlarm()
+    preprocessing = repr((config.data.size, config.data.mean, config.data.std))
     return Diagnostics(
-        config.monitor, config.eval, SilentMonitor(), validator, feature_sampler, probe, alarm, method.embedding
+        config=config.monitor,
+        schedule=config.eval,
+        monitor=SilentMonitor(),
+        validator=validator,
+        leave_one_out=leave_one_out,
+        feature_sampler=feature_sampler,
+        judge=Judge(bool(config.model.weights), preprocessing, advice_if_worse(config)),
+        probe=probe,
+        alarm=alarm,
+        embedding=method.embedding,
     )
 
 
-def best_metric(config: Config, diagnostics: Diagnostics) -> str | None:
+def _leave_one_out(config: Config, encoder: Encoder, train: Loader, feature_dim: int) -> LeaveOneOut | None:
+    if config.eval.every_steps == 0:
+        return None
+    indices = labelled_sample(train.source.labels, config.monitor.knn_images, config.seed)
+    if not len(indices):
+        return None
+    return LeaveOneOut(config.eval, encoder, train, feature_dim, indices, config.seed)
+
+
+def best_rule(config: Config, diagnostics: Diagnostics) -> BestRule:
+    pretrained = bool(config.model.weights)
+    # A metric that the user has named decides alone.
+    worse_competes = not pretrained or config.checkpoint.best != "auto"
+    return BestRule(_best_metric(config, diagnostics), start_competes=pretrained, worse_competes=worse_competes)
+
+
+def _best_metric(config: Config, diagnostics: Diagnostics) -> str | None:
     """Return the key of the metric that chooses the best checkpoint, or None if none is kept."""
     choice = config.checkpoint.best
     if choice == "none":
         return None
     unmet_needs = _unmet_needs(config, diagnostics)
     if choice == "auto":
-        for metric in (KNN, RANKME):
+        for metric in (KNN, TRAIN_KNN, RANKME):
             if metric.key not in unmet_needs:
                 return metric.key
         return None
@@ -77,6 +110,8 @@ def _unmet_needs(config: Config, diagnostics: Diagnostics) -> dict[str, str]:
     needs = {}
     if not labelled:
         needs[KNN.key] = "labelled images in data.path and data.val_path"
+    if diagnostics.leave_one_out is None:
+        needs[TRAIN_KNN.key] = "labels in data.path, none in data.val_path, and monitor.knn_images above 0"
     if not labelled or diagnostics.probe is None:
         needs[VAL_PROBE.key] = "monitor.probe=true and labelled validation images"
     if diagnostics.validator is None:

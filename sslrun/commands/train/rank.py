@@ -87,6 +87,8 @@ def _train(
 
     monitor = open_monitor(plan, folder, start, resumed, stack)
     assembly.diagnostics.monitor = monitor
+    if comm.rank() == 0:
+        assembly.diagnostics.judge.open(folder, start.step)
 
     trainer = Trainer(
         config=config.train,
@@ -99,7 +101,7 @@ def _train(
         skipped=SkippedImages(folder.skipped, assembly.loaders, config.data.max_bad_fraction),
         traces=folder.path / "profile",
         checkpoints=checkpoints,
-        best_metric=assembly.best_metric,
+        best_rule=assembly.best_rule,
         details=details,
     )
     reason = trainer.run()
@@ -107,7 +109,7 @@ def _train(
     if comm.rank() == 0:
         _close_folder(folder, monitor, trainer.progress.step, reason)
         if with_verdict:
-            for line in verdict(trainer, folder, reason, bool(config.model.weights)):
+            for line in verdict(trainer, folder, reason):
                 log.info(line)
     comm.barrier()  # A launcher may end all ranks once one has left.
 

@@ -4,7 +4,9 @@ import shlex
 import statistics
 from collections.abc import Iterator
 
-from sslrun.diagnostics.collapse_alarm import PATIENCE
+from sslrun.diagnostics.collapse_alarm import PATIENCE, earliest_alarm
+from sslrun.diagnostics.wording import not_judged
+from sslrun.monitor.judgement import WORSE
 from sslrun.monitor.metrics import BEST_CHOICES, KNN, RANKME, TRAIN_PROBE, VAL_PROBE, VERDICT
 from sslrun.run_folder import RunFolder
 from sslrun.training.trainer import Trainer
@@ -17,24 +19,45 @@ On a CPU that includes augmentation, which no setting moves elsewhere.
 _HOW_TO_CONTINUE = {
     "train.stop_at": "Run it again without train.stop_at,",
     "monitor.alarm": "Start a new run with other settings. Or run it again with monitor.alarm=warn, and",
+    "monitor.worse": "Start a new run with other settings. Or run it again with monitor.worse=warn, and",
 }
 
 
-def verdict(trainer: Trainer, folder: RunFolder, reason: str | None, pretrained: bool) -> Iterator[str]:
-    """Yield the closing lines. `reason` is what stopped the run, and `pretrained` whether it had `model.weights`."""
+def verdict(trainer: Trainer, folder: RunFolder, reason: str | None) -> Iterator[str]:
+    """Yield the closing lines. `reason` is what stopped the run."""
     step = trainer.progress.step
+    judge = trainer.diagnostics.judge
+    if _is_worse(trainer):
+        yield from _judgement(trainer)
+        yield judge.advice
     if reason is None:
         yield f"Finished at step {step}."
     else:
         again = _HOW_TO_CONTINUE.get(reason, "Run the same command,")
         yield f"Stopped at step {step} by {reason}. {again} with run.dir={shlex.quote(str(folder.path))}, to continue."
-    yield from _metrics_against_step_0(trainer, pretrained)
+    yield from _metrics_against_step_0(trainer, judge.pretrained)
     yield from _alarm_state(trainer)
-    yield from _knn_gain(trainer, pretrained)
+    if not _is_worse(trainer):
+        yield from _judgement(trainer)
     yield from _loading(trainer)
     yield from _files(trainer, folder)
-    if reason is None:
+    if reason in (None, "monitor.worse"):
         yield from _next_commands(trainer, folder)
+
+
+def _is_worse(trainer: Trainer) -> bool:
+    latest = trainer.diagnostics.judge.latest
+    return latest is not None and latest.outcome == WORSE
+
+
+def _judgement(trainer: Trainer) -> Iterator[str]:
+    diagnostics = trainer.diagnostics
+    if diagnostics.judge.latest:
+        yield diagnostics.judge.latest.summary
+    elif diagnostics.judge.pretrained and diagnostics.schedule.every_steps == 0:
+        yield "Not tested against the starting weights: that takes eval.every_steps above 0."
+    elif diagnostics.judge.pretrained and not diagnostics.has_validation_steps:
+        yield not_judged(pretrained=True, lacks_start=False)
 
 
 def _metrics_against_step_0(trainer: Trainer, pretrained: bool) -> Iterator[str]:
@@ -67,20 +90,21 @@ def _alarm_state(trainer: Trainer) -> Iterator[str]:
         yield f"The collapse alarm rang at step {alarm.fired_at}, and the features have recovered since."
     elif len(trainer.monitor.series("health/alarm")) > PATIENCE:
         yield "The collapse alarm did not ring."
-
-
-def _knn_gain(trainer: Trainer, pretrained: bool) -> Iterator[str]:
-    knn = trainer.monitor.series(KNN.key)
-    if 0 not in knn or len(knn) == 1:
-        return
-    baseline = "the untrained network's"
-    if pretrained:
-        baseline = "those of model.weights"
-    gain = knn[max(knn)] - knn[0]
-    if gain > 0:
-        yield f"Training has gained {gain:.2f} points of kNN accuracy."
     else:
-        yield f"By kNN, the features are no better than {baseline}. A short run often ends so."
+        yield _too_short_for_the_alarm(trainer)
+
+
+def _too_short_for_the_alarm(trainer: Trainer) -> str:
+    every = trainer.diagnostics.config.alarm_every
+    text = (
+        f"The run was too short for the collapse alarm, which cannot ring before step {earliest_alarm(every)} "
+        f"with monitor.alarm_every={every}."
+    )
+    # Twice the checks that it needs, since a collapse takes some steps to begin.
+    fitting = max(1, trainer.progress.total_steps // (2 * PATIENCE))
+    if earliest_alarm(fitting) <= trainer.progress.total_steps < earliest_alarm(every):
+        text += f" Try monitor.alarm_every={fitting}."
+    return text
 
 
 def _loading(trainer: Trainer) -> Iterator[str]:
@@ -106,7 +130,10 @@ def _files(trainer: Trainer, folder: RunFolder) -> Iterator[str]:
     if best:
         metric = BEST_CHOICES[best.metric]
         path = trainer.checkpoints.path(best.step, True)
-        yield f"Best checkpoint, with {metric.title} {metric.format(best.value)}: {path}"
+        score = f"{metric.label} {metric.format(best.value)}"
+        if best.step == 0:
+            score += ", is the starting weights"
+        yield f"Best checkpoint, with {score}: {path}"
     yield f"Curves: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}"
 
 
@@ -134,4 +161,4 @@ def _prefers_the_best_checkpoint(trainer: Trainer) -> bool:
         return False
     # RankMe is too weak a sign to pass over the end of a healthy run.
     alarm = trainer.diagnostics.alarm
-    return best.metric != RANKME.key or (alarm is not None and alarm.ringing)
+    return best.metric != RANKME.key or _is_worse(trainer) or (alarm is not None and alarm.ringing)
