@@ -47,6 +47,14 @@ def read_run(path: Path, which: str = "newest", key: str = "run.dir") -> Weights
     raise UserError(f"The run in {str(path)!r} has no checkpoint yet.\nWait for its first, or train it.")
 
 
+def stored_config(path: Path) -> dict | None:
+    """Return the config in the newest whole manifest of a run or a checkpoint, without reading any tensor."""
+    manifest, _ = read_newest(_checkpoints(path, "newest"), read_manifest)
+    if manifest is None:
+        return None
+    return manifest["config"]
+
+
 def _checkpoints(path: Path, which: str) -> list[Path]:
     if (path / FILE_NAME).exists():
         return [path]
