@@ -1,4 +1,5 @@
 # `defaults` is every key with its default, from the dataclasses. Later entries win.
+# `marks` is empty. With model.weights, sslrun/config/start.py finds through it which keys the later entries set.
 defaults:
   - defaults
   - data: demo
@@ -6,7 +7,9 @@ defaults:
   - loss: simclr
   - views: ${loss}
   - optim: ${loss}
+  - adapt: auto
   - distributed: ddp
+  - marks
   - recipe: null
   - _self_
 

@@ -4,3 +4,4 @@ temperature: 0.1
 hidden_dim: ${by_size:512,2048}
 output_dim: 128
 batch_norm: true
+projector: true

@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from sslrun.config.arguments import hydra_arguments
 from sslrun.config.compose import CONFIG_PACKAGE, Composed, compose, composing, plain_values, register_defaults
 from sslrun.config.hydra_errors import CONFIG_ERRORS, reworded
-from sslrun.config.schema import Values, escape_interpolations
+from sslrun.config.schema import escape_interpolations
 from sslrun.errors import UserError
 from sslrun.launch.failure import Failure, describe, tell
 from sslrun.monitor.trackers.destinations import without_credentials
@@ -59,7 +59,7 @@ class App:
             return None
         overrides = hydra_arguments(arguments)
         # `hydra.main` explains a mistake best, since it knows about sweeps.
-        with contextlib.suppress(UserError), composing(self.defaults):
+        with composing(self.defaults), contextlib.suppress(*CONFIG_ERRORS):
             config = compose(self.name, overrides)
             # A search-path plug-in may bring files that configure Hydra itself.
             if not (config.hydra.mode or config.hydra.callbacks or config.hydra.job.env_set or config.hydra.job.chdir):
@@ -103,11 +103,9 @@ class App:
         state = HydraConfig.get()
         if state.mode == RunMode.MULTIRUN:
             _remove_credentials(Path(state.runtime.cwd, state.sweep.dir, "multirun.yaml"), config)
-        composed = plain_values(config, state.overrides.task)
-        if state.mode == RunMode.MULTIRUN:
             for key in self.numbered:
-                _number_output(composed.values, key, state.job.num)
-        return composed
+                _number_output(config, key, state.job.num)
+        return plain_values(config, state.overrides.task, state)
 
 
 def _remove_credentials(record: Path, config: DictConfig) -> None:
@@ -118,18 +116,17 @@ def _remove_credentials(record: Path, config: DictConfig) -> None:
         write_atomically(record, text.replace(uri, without_credentials(uri)))
 
 
-def _number_output(values: Values, key: str, number: int) -> None:
+def _number_output(config: DictConfig, key: str, number: int) -> None:
     """Give a job of a sweep its own output: a number in the name of the file `out`, or a folder in any other."""
-    section, _, name = key.rpartition(".")
-    node = values.get(section) if section else values
-    if not (isinstance(node, dict) and node.get(name)):
+    value = OmegaConf.select(config, key)
+    if not value:
         return
-    path = str(node[name])
     if key == "out":
-        stem, suffix = os.path.splitext(path)
-        node[name] = f"{stem}-{number}{suffix}"
+        stem, suffix = os.path.splitext(str(value))
+        numbered = f"{stem}-{number}{suffix}"
     else:
-        node[name] = os.path.join(path, str(number))
+        numbered = os.path.join(str(value), str(number))
+    OmegaConf.update(config, key, escape_interpolations(numbered))
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from sslrun.config.arguments import as_addition
 from sslrun.config.hydra_errors import CONFIG_ERRORS, reworded
 from sslrun.config.parse import SECTIONS, parse_config
 from sslrun.config.schema import Config, Values, defaults_of
+from sslrun.config.start import MARKS, settle_start
 from sslrun.config.validate import as_number
 from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.errors import UserError
@@ -45,11 +46,38 @@ def forget_other_application() -> None:
     register_defaults.cache_clear()  # That program may have stored its own nodes under our names.
 
 
-def plain_values(config: DictConfig, overrides: Iterable[str]) -> Composed:
-    """Resolve a composed config, without Hydra's own node."""
+def plain_values(config: DictConfig, overrides: Iterable[str], hydra_node: Any = None) -> Composed:
+    """Resolve a composed config, without Hydra's own node. Call it within `composing`.
+
+    `overrides` name the keys that the user has set. `hydra_node` is that node, where the config has lost it.
+    """
+    typed_keys = [_key_of(override) for override in _as_typed(overrides)]
+    if "adapt" in config:
+        settle_start(config, typed_keys, functools.partial(_compose_files_again, hydra_node or config.hydra))
     own_keys = [str(key) for key in config if key != "hydra"]
     values = OmegaConf.to_container(OmegaConf.masked_copy(config, own_keys), resolve=True, throw_on_missing=True)
-    return Composed(cast(Values, values), [override.partition("=")[0].lstrip("+") for override in overrides])
+    return Composed(cast(Values, values), typed_keys)
+
+
+def _as_typed(overrides: Iterable[str]) -> list[str]:
+    """Return the overrides as text. Reading Hydra's list of them one by one would resolve a `${...}` in it."""
+    if OmegaConf.is_list(overrides):
+        return cast(list[str], OmegaConf.to_container(overrides))
+    return list(overrides)
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def _compose_files_again(hydra_node: Any) -> DictConfig:
+    """Compose the files of a job's config once more, with no override but those that choose files."""
+    choosing = {*hydra_node.runtime.choices, "hydra.searchpath"}
+    typed = _as_typed(hydra_node.overrides.task) + _as_typed(hydra_node.overrides.hydra)
+    overrides = [override for override in typed if _key_of(override) in choosing]
+    if GlobalHydra.instance().is_initialized():
+        return hydra.compose(hydra_node.job.config_name, overrides, return_hydra_config=True)
+    return compose(hydra_node.job.config_name, overrides)
 
 
 def compose_config(*overrides: str) -> Config:
@@ -81,6 +109,7 @@ def register_defaults() -> None:
     """Give Hydra the dataclasses' defaults. It gets them untyped, so that one checker words every error."""
     store = ConfigStore.instance()
     store.store("defaults", {name: defaults_of(schema) for name, schema in SECTIONS.items()} | defaults_of(Config))
+    store.store(MARKS, {})
     for name, schema in MODEL_CONFIGS.items():
         store.store(f"{name}_defaults", {"name": name, **defaults_of(schema)})
     OmegaConf.register_new_resolver("by_size", _by_size, replace=True)

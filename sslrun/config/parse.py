@@ -51,6 +51,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     config = Config(**sections, seed=checked("seed", values.get("seed", seed.default), int, rules_of(seed)))
     _make_paths_absolute(config)
     config.data.check()
+    config.adapt.check(has_weights=bool(config.model.weights))
     config.distributed.check()
     return config.with_keys({"optim.lr": config.optim.peak_lr(config.train.batch_size)})
 

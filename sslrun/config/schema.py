@@ -9,6 +9,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from sslrun.adapt.config import AdaptConfig
 from sslrun.checkpoint.config import CheckpointConfig
 from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.engines.config import DistributedConfig
@@ -34,6 +35,7 @@ class Config(Section):
     model: ModelConfig
     loss: MethodConfig
     optim: OptimConfig
+    adapt: AdaptConfig
     train: TrainConfig
     eval: EvalConfig
     monitor: MonitorConfig
@@ -93,12 +95,13 @@ def defaults_of(schema: type) -> dict[str, Any]:
 
 def to_yaml(values: dict[str, Any]) -> str:
     """Return YAML that Hydra reads back as the same values."""
-    return OmegaConf.to_yaml(_escaped(values))
+    return OmegaConf.to_yaml(escaped(values))
 
 
-def _escaped(value: Any) -> Any:
+def escaped(value: Any) -> Any:
+    """Return the value with all its text safe from interpolation."""
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: escaped(item) for key, item in value.items()}
     return escape_interpolations(value) if isinstance(value, str) else value
 
 

@@ -3,7 +3,7 @@
 import abc
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,9 @@ from sslrun.schedules import Progress
 
 Outputs = dict[str, Tensor]
 """Each tensor has one row a sample. `features` holds the backbone's for the first view, detached, for monitoring."""
+
+EXTRA_LOSS = "sslrun/extra_loss"
+"""The mean of this output [n] is added to the loss. An adaptation's anchor gives it, and no method sees it."""
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -44,6 +47,8 @@ class Method(nn.Module, abc.ABC):
 
     With them `loss` can apply a very wide last layer to a few samples at a time. They are freed after it too.
     """
+    input_parameters: ClassVar[tuple[str, ...]] = ()
+    """The method's parameters that enter the backbone, such as a mask token. They freeze with its first layers."""
 
     def __init__(self, config: Any, backbone: Backbone, views: ViewsConfig) -> None:
         super().__init__()
@@ -75,8 +80,11 @@ class Method(nn.Module, abc.ABC):
     def after_step(self, outputs: Outputs, progress: Progress) -> None:
         """Update state such as a teacher or a queue, which must change nowhere else. This runs without gradient."""
 
-    def forward(self, batch: Batch, features_only: bool = False) -> Outputs:
+    def forward(self, batch: Batch, features_only: bool = False, maps_only: bool = False) -> Outputs:
         # Engines hook the root's forward, so every use of the parameters has to enter here.
+        if maps_only:
+            evaluated = cast(Backbone, self.get_submodule(self.evaluated))
+            return {"maps": _copy_for_loss(evaluated.feature_maps(batch.views[0])[-1])}
         if features_only:
             return {"features": _copy_for_loss(self.features(batch.views[0]))}
         return {key: _copy_for_loss(value) for key, value in self.encode(batch).items()}

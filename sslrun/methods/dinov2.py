@@ -73,6 +73,7 @@ class DINOv2(Method):
     embedding = "teacher"
     evaluated = "teacher.backbone"
     needs_vit = True
+    input_parameters = ("mask_token",)
     shared_outputs = (
         "student_image_directions",
         "teacher_image_directions",

@@ -1,8 +1,8 @@
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
 from sslrun.data.config import ViewsConfig
@@ -19,6 +19,10 @@ from sslrun.settings import setting
 @dataclass
 class SimCLRConfig(ProjectorConfig):
     temperature: float = setting("The contrastive loss divides the cosine similarities by this temperature.", above=0)
+    _: KW_ONLY  # So that a subclass may add keys without a default.
+    projector: bool = setting(
+        "The loss compares the projection head's outputs; false leaves the head out, and compares the features.", True
+    )
 
 
 class SimCLR(Method):
@@ -29,7 +33,9 @@ class SimCLR(Method):
 
     def __init__(self, config: SimCLRConfig, backbone: Backbone, views: ViewsConfig) -> None:
         super().__init__(config, backbone, views)
-        self.head = mlp([backbone.feature_dim, config.hidden_dim, config.output_dim], config.batch_norm)
+        self.head = nn.Sequential()
+        if config.projector:
+            self.head = mlp([backbone.feature_dim, config.hidden_dim, config.output_dim], config.batch_norm)
 
     def encode(self, batch: Batch) -> Outputs:
         features = encode_views(self.backbone, batch)

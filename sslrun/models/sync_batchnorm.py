@@ -15,7 +15,22 @@ BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
 
 
 def batch_norms(root: nn.Module) -> list[BatchNorm]:
-    return [module for module in root.modules() if isinstance(module, BatchNorm)]
+    """Return the layers that use a batch's statistics in training, which those with frozen statistics do not."""
+    layers = [module for module in root.modules() if isinstance(module, BatchNorm)]
+    return [layer for layer in layers if not getattr(layer, "has_frozen_statistics", False)]
+
+
+def freeze_statistics(layer: Any) -> None:
+    """Keep a BatchNorm in eval mode for good, so that it uses its stored statistics and never changes them."""
+    if layer.running_mean is None:
+        return
+    layer.has_frozen_statistics = True
+    layer.train = functools.partial(_stay_in_eval_mode, layer)
+    layer.train()
+
+
+def _stay_in_eval_mode(layer: nn.Module, mode: bool = True) -> nn.Module:
+    return nn.Module.train(layer, False)
 
 
 def synchronize_batch_norms(root: nn.Module) -> None:

@@ -38,17 +38,20 @@ def build_optimizer(
     return optimizer
 
 
-def learning_rate(config: OptimConfig, batch_size: int, progress: Progress) -> float:
+def learning_rate(config: OptimConfig, batch_size: int, progress: Progress, first_step: int = 0) -> float:
+    """Return this step's rate in a schedule that spans the steps from `first_step` on."""
+    if progress.step < first_step:
+        return 0.0
     peak = config.peak_lr(batch_size)
-    warmup_steps = round(config.warmup_fraction * progress.total_steps)
-    return warmup_cosine(progress.step, progress.total_steps, warmup_steps, peak, peak * config.final_lr_fraction)
+    steps = progress.total_steps - first_step
+    warmup_steps = round(config.warmup_fraction * steps)
+    return warmup_cosine(progress.step - first_step, steps, warmup_steps, peak, peak * config.final_lr_fraction)
 
 
 def apply_schedules(
     optimizer: torch.optim.Optimizer, config: OptimConfig, batch_size: int, progress: Progress
 ) -> float:
     """Set each group's rate and decay for this step, and return the learning rate before any group's factor."""
-    lr = learning_rate(config, batch_size, progress)
     final_decay = config.final_weight_decay
     if final_decay is None:
         final_decay = config.weight_decay
@@ -60,6 +63,7 @@ def apply_schedules(
         if treatment.constant_lr:
             group["lr"] = treatment.lr_factor * config.peak_lr(batch_size)
         else:
-            group["lr"] = treatment.lr_factor * lr
+            first_step = treatment.first_step(progress.total_steps)
+            group["lr"] = treatment.lr_factor * learning_rate(config, batch_size, progress, first_step)
         group[decay_key] = decay * treatment.decayed
-    return lr
+    return learning_rate(config, batch_size, progress)

@@ -15,6 +15,12 @@ class Treatment(NamedTuple):
     decayed: bool
     lr_factor: float = 1.0
     constant_lr: bool = False
+    start_fraction: float = 0.0
+    """The parameter waits for this share of the steps, and its learning rate's schedule spans the rest."""
+
+    def first_step(self, total_steps: int) -> int:
+        """Return the number, from 0, of the first step that updates the parameter."""
+        return int(self.start_fraction * total_steps)
 
 
 def decays(name: str, parameter: Tensor) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sslrun.data.batch import Batch
 from sslrun.engines.base import Engine
-from sslrun.methods.base import Method, Outputs, concatenate
+from sslrun.methods.base import EXTRA_LOSS, Method, Outputs, concatenate
 from sslrun.models.sync_batchnorm import running_statistics, statistics_kept
 from sslrun.runtime import comm
 from sslrun.schedules import Progress
@@ -40,7 +40,7 @@ class Backprop:
         for number, part in enumerate(parts):
             with self._engine.backward_pass(last=number == len(parts) - 1):
                 output = self._encode(part, progress, number)
-                loss = self._method.loss(output, progress) / len(parts)
+                loss = self._loss(output, progress) / len(parts)
                 with self._recomputation_guard():
                     (loss * scale).backward()
             losses.append(loss.detach())
@@ -53,6 +53,12 @@ class Backprop:
         for _ in range(self._engine.rehearsals):
             with statistics_kept(self._statistics):
                 self(batch[: self._pass_size], progress, 1.0)
+
+    def _loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        if EXTRA_LOSS not in outputs:
+            return self._method.loss(outputs, progress)
+        own_outputs = {key: value for key, value in outputs.items() if key != EXTRA_LOSS}
+        return self._method.loss(own_outputs, progress) + outputs[EXTRA_LOSS].mean()
 
     def _recomputation_guard(self) -> contextlib.AbstractContextManager[None]:
         """Return a context for backward, in which a repeated forward does not update BatchNorm's statistics again."""
@@ -82,7 +88,7 @@ class Backprop:
         with torch.no_grad():
             outputs = concatenate((self._encode(part, progress, number) for number, part in enumerate(parts)), shared)
         leaves = {key: value.detach().requires_grad_(value.is_floating_point()) for key, value in outputs.items()}
-        loss = self._method.loss(leaves, progress)
+        loss = self._loss(leaves, progress)
         (loss * scale).backward()
         gradients: list[Outputs] = [{} for _ in parts]
         for key, leaf in leaves.items():
@@ -100,7 +106,7 @@ class Backprop:
 
     def _lasting(self, outputs: Outputs) -> Outputs:
         """Return the outputs that are still needed after the loss, detached."""
-        freed = (*self._method.loss_only_outputs, *self._method.shared_outputs)
+        freed = (EXTRA_LOSS, *self._method.loss_only_outputs, *self._method.shared_outputs)
         return {key: value.detach() for key, value in outputs.items() if key not in freed}
 
     def _encode(self, part: Batch, progress: Progress, number: int) -> Outputs:

@@ -13,7 +13,7 @@ from sslrun.methods.base import Method, Outputs
 from sslrun.models.sync_batchnorm import average_statistics, running_statistics
 from sslrun.optim.build import apply_schedules, build_optimizer
 from sslrun.optim.config import OptimConfig
-from sslrun.optim.groups import treatments
+from sslrun.optim.groups import Treatment
 from sslrun.optim.loss_scale import LossScale
 from sslrun.optim.norms import squared_norms
 from sslrun.runtime.tensor_shard import TensorShard
@@ -36,13 +36,21 @@ class StepResult(NamedTuple):
 class Learner:
     """Holds a method with its engine and optimizer, and trains it on one batch at a time."""
 
-    def __init__(self, method: Method, engine: Engine, backprop: Backprop, optim: OptimConfig, batch_size: int):
+    def __init__(
+        self,
+        method: Method,
+        engine: Engine,
+        backprop: Backprop,
+        optim: OptimConfig,
+        batch_size: int,
+        treatments: dict[str, Treatment],
+    ) -> None:
         self.method = method
         self.engine = engine
         self.backprop = backprop
         self._optim = optim
         self._batch_size = batch_size
-        self.optimizer = build_optimizer(optim, engine.shards, treatments(optim, method), engine.add_parts)
+        self.optimizer = build_optimizer(optim, engine.shards, treatments, engine.add_parts)
         # With offload the optimizer is not where the network runs.
         self._shard_device = next((shard.device for shard in engine.shards.values()), engine.precision.device)
         self.loss_scale: LossScale | None = None
@@ -69,6 +77,10 @@ class Learner:
         return StepResult(loss, lr, norm, outputs)
 
     def _drop_frozen_gradients(self, progress: Progress) -> None:
+        for group in self.optimizer.param_groups:
+            if progress.step < group["treatment"].first_step(progress.total_steps):
+                for shard in group["params"]:
+                    shard.grad = None
         prefixes = self.method.frozen(progress)
         if not prefixes:
             return

@@ -2,6 +2,7 @@
 
 import torch
 
+from sslrun.adapt.adaptation import adapted_method, adapted_treatments
 from sslrun.commands.train.backbone import starting_backbone
 from sslrun.config.schema import Config
 from sslrun.data.source import Source
@@ -61,7 +62,10 @@ def build_method(config: Config, resumed: bool = False) -> Method:
 
 
 def _method_around(backbone: Backbone, config: Config) -> Method:
-    return method_class(config.loss.name)(editable_copy(config.loss), backbone, editable_copy(config.views))
+    def build(backbone: Backbone) -> Method:
+        return method_class(config.loss.name)(editable_copy(config.loss), backbone, editable_copy(config.views))
+
+    return adapted_method(config.adapt, backbone, config.data.size, build)
 
 
 def build_learner(config: Config, precision: Precision, resumed: bool = False) -> Learner:
@@ -73,4 +77,5 @@ def build_learner(config: Config, precision: Precision, resumed: bool = False) -
         method = build_method(config, resumed)
     engine = build_engine(method, config.distributed, precision, train.activation_checkpointing, train.compile)
     backprop = Backprop(method, engine, train.pass_size(comm.world_size()), train.activation_checkpointing, config.seed)
-    return Learner(method, engine, backprop, config.optim, train.batch_size)
+    of_parameters = adapted_treatments(config.adapt, method, treatments(config.optim, method))
+    return Learner(method, engine, backprop, config.optim, train.batch_size, of_parameters)

@@ -10,6 +10,7 @@ from sslrun.commands.train.method import check_method, fit_to_data, meta_method
 from sslrun.config.diff import changed_settings
 from sslrun.config.schema import Config
 from sslrun.data.datasets import NO_DATASETS, Datasets
+from sslrun.data.sampler import StepSampler
 from sslrun.data.splits import Splits
 from sslrun.errors import UserError
 from sslrun.models.sync_batchnorm import batch_norms
@@ -55,6 +56,7 @@ def make_plan(config: Config, world_size: int, datasets: Datasets = NO_DATASETS)
     backbone = meta_backbone(config)
     splits, data, same = open_data(config, folder, previous, datasets)
     _require_a_whole_batch(len(splits.train), config.train.batch_size, world_size)
+    config = _with_bounded_schedule(config, len(splits.train))
     config, adaptations = fit_to_data(config, splits.train)
     method = meta_method(config, backbone)
     identity: dict[str, Any] = {"data": data, "batch_norm": None}
@@ -97,6 +99,17 @@ def _require_a_whole_batch(images: int, batch_size: int, world_size: int) -> Non
     if fitting >= 2:
         cure = f"Try train.batch_size={fitting}."
     raise UserError(f"There are {images} training images, fewer than train.batch_size={batch_size}.\n{cure}")
+
+
+def _with_bounded_schedule(config: Config, images: int) -> Config:
+    """Return the config with `train.steps` set, if its epochs are too few or too many steps for an adaptation."""
+    if config.train.steps is not None:
+        return config
+    steps = config.train.total_steps(StepSampler(images, config.train.batch_size, config.seed).steps_per_epoch)
+    bounded = config.adapt.bounded_steps(steps)
+    if bounded == steps:
+        return config
+    return config.with_keys({"train.steps": bounded})
 
 
 def _require_no_lost_run(folder: RunFolder) -> None:

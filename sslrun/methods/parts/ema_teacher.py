@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from sslrun.methods.config import MomentumConfig
+from sslrun.models.lora import acting_parameters, remove_adapters
 from sslrun.models.sync_batchnorm import batch_norms, running_statistics
 from sslrun.schedules import Progress, cosine
 
@@ -17,6 +18,8 @@ class Teacher(nn.ModuleDict):
 
     def __init__(self, student: nn.Module, names: list[str], averaged_statistics: bool = False) -> None:
         super().__init__({name: copy.deepcopy(student.get_submodule(name)) for name in names})
+        # The mean of A times the mean of B is not the mean of B A, so the teacher averages the merged weights.
+        remove_adapters(self)
         self._averaged_statistics = averaged_statistics
         self.requires_grad_(False).train()
 
@@ -31,7 +34,7 @@ class Teacher(nn.ModuleDict):
         momentum = cosine(config.momentum, config.final_momentum, progress.fraction)
         # Looked up each time: an engine may have replaced the tensors.
         students = nn.ModuleList(student.get_submodule(name) for name in self)
-        torch._foreach_lerp_(list(self.parameters()), list(students.parameters()), 1 - momentum)
+        torch._foreach_lerp_(list(self.parameters()), acting_parameters(students), 1 - momentum)
         if not self._averaged_statistics:
             return
         statistics = _float_statistics(self)

@@ -1,0 +1,72 @@
+"""Decides which of a backbone's tensors train."""
+
+import itertools
+import math
+
+import torch
+from torch import nn
+
+from sslrun.adapt.config import AdaptConfig
+from sslrun.errors import UserError
+from sslrun.models.backbone import Backbone
+from sslrun.models.lora import add_adapter, takes_adapter
+from sslrun.models.sync_batchnorm import batch_norms, freeze_statistics
+from sslrun.models.vit import VisionTransformer
+
+
+def trained_blocks(config: AdaptConfig, backbone: Backbone) -> int:
+    """Return how many of the backbone's last blocks train, or get adapters."""
+    count = len(backbone.units())
+    if config.name == "full":
+        return count
+    if count == 0:
+        raise UserError(f"adapt={config.name} needs a backbone with blocks, and its units() has none.\nUse adapt=full.")
+    if config.blocks is not None and config.blocks > count:
+        raise UserError(f"adapt.blocks={config.blocks}, and the backbone has {count} blocks.\nLower adapt.blocks.")
+    if config.blocks is not None:
+        return config.blocks
+    if config.name == "lora":
+        return count
+    return math.ceil(count / 4)
+
+
+def choose_what_trains(config: AdaptConfig, backbone: Backbone, image_size: int) -> None:
+    """Freeze the backbone's other tensors. Autograd then keeps nothing of the layers before the first that trains."""
+    blocks = backbone.units()[-trained_blocks(config, backbone) :]
+    if config.name == "last_blocks":
+        in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
+        # What follows the blocks, such as the last norm, trains with them.
+        for weight in itertools.takewhile(lambda weight: id(weight) not in in_blocks, backbone.parameters()):
+            weight.requires_grad_(False)
+    if config.name == "lora":
+        backbone.requires_grad_(False)
+        for layer in _layers_for_adapters(backbone, blocks, image_size):
+            add_adapter(layer, config.rank, config.alpha / config.rank)
+    for norm in batch_norms(backbone):
+        trains = any(weight.requires_grad for weight in norm.parameters())
+        if not (trains and config.update_batch_norm):
+            freeze_statistics(norm)
+
+
+def _layers_for_adapters(backbone: Backbone, blocks: list[nn.Module], image_size: int) -> list[nn.Module]:
+    layers = [layer for block in blocks for layer in block.modules() if takes_adapter(layer)]
+    has_storage = not next(backbone.parameters()).is_meta
+    if has_storage and type(backbone) is not VisionTransformer:
+        layers = _called(layers, backbone, image_size)
+    if not layers:
+        raise UserError(
+            "adapt=lora found no plain linear layer or convolution in the backbone's blocks.\nUse adapt=last_blocks."
+        )
+    return layers
+
+
+def _called(layers: list[nn.Module], backbone: Backbone, image_size: int) -> list[nn.Module]:
+    """Return the layers that a forward calls. Some models only read a layer's weight, and would skip its adapter."""
+    called: set[nn.Module] = set()
+    hooks = [layer.register_forward_pre_hook(lambda layer, _: called.add(layer)) for layer in layers]
+    with torch.no_grad():
+        backbone.eval()(torch.zeros(1, 3, image_size, image_size))
+    backbone.train()
+    for hook in hooks:
+        hook.remove()
+    return [layer for layer in layers if layer in called]

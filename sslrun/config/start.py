@@ -1,0 +1,95 @@
+"""Gives a training that starts from weights its own defaults. They yield to every key that the user has set."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, cast
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from sslrun.adapt.defaults import adaptation_defaults, settled_name
+from sslrun.checkpoint.manifest import newest_manifest
+from sslrun.config.from_weights import follow_weights
+from sslrun.config.parse import SECTIONS, absolute_path
+from sslrun.config.schema import Values, defaults_of, escaped
+from sslrun.run_folder import RunFolder
+
+MARKS = "marks"
+"""The name of the node in configs/train.yaml that lies between the defaults and the user's files."""
+
+_MARK = "<default>"
+
+
+def settle_start(config: DictConfig, typed_keys: Iterable[str], recompose: Callable[[], DictConfig]) -> None:
+    """Decide `adapt=auto` in a composed config, and set the keys that follow from the weights.
+
+    `recompose` composes the same config files again, without the typed keys and with Hydra's own node.
+    """
+    values = _resolved(config)
+    # `parse` explains a section that is no section.
+    if not all(isinstance(values.get(name), dict) for name in SECTIONS) or "name" not in values["adapt"]:
+        return
+    if not values["model"].get("weights"):
+        config.adapt.name = settled_name(values, previous=None)
+        return
+    chosen = set(typed_keys) - {"loss", "data"} | _set_by_files(values, recompose)
+    previous = _stored_config(values["run"].get("dir"))
+    _update(config, follow_weights(values, chosen, previous))
+    values = _resolved(config)
+    name = settled_name(values, previous)
+    # The choice of a model says nothing about its training.
+    _update(config, {"adapt.name": name} | adaptation_defaults(name, values, chosen - {"model"}))
+
+
+def _resolved(config: DictConfig) -> Values:
+    own_keys = [str(key) for key in config if key != "hydra"]
+    return cast(
+        Values, OmegaConf.to_container(OmegaConf.masked_copy(config, own_keys), resolve=True, throw_on_missing=True)
+    )
+
+
+def _set_by_files(values: Values, recompose: Callable[[], DictConfig]) -> set[str]:
+    """Return the keys and the groups that the user's config files and recipes have set.
+
+    Hydra does not tell where a value came from. So every default is replaced by a mark, and what is no mark is theirs.
+    """
+    with _marks({name: dict.fromkeys(values[name], _MARK) for name in SECTIONS}):
+        marked = recompose()
+    chosen = set()
+    for name in SECTIONS:
+        section = cast(Values, OmegaConf.to_container(marked[name]))
+        chosen |= {f"{name}.{key}" for key in values[name] if section.get(key, _MARK) != _MARK}
+    # A file of the data group comes before the marks, and may be the user's own.
+    chosen |= {
+        f"data.{key}" for key, value in defaults_of(SECTIONS["data"]).items() if values["data"].get(key) != value
+    }
+    options = marked.hydra.runtime.choices
+    chosen |= {group for group in ("optim", "views") if options.get(group) != options.get("loss")}
+    if options.get("loss") != values["loss"].get("name"):
+        chosen.add("loss")
+    return chosen
+
+
+@contextlib.contextmanager
+def _marks(node: Values) -> Iterator[None]:
+    ConfigStore.instance().store(MARKS, node)
+    try:
+        yield
+    finally:
+        ConfigStore.instance().store(MARKS, {})
+
+
+def _stored_config(run_dir: Any) -> Values | None:
+    """Return the config of the newest checkpoint in the run folder, if there is one."""
+    if not isinstance(run_dir, str):
+        return None
+    manifest = newest_manifest(RunFolder(str(absolute_path("run.dir", run_dir))).checkpoints)
+    if manifest is None:
+        return None
+    return manifest["config"]
+
+
+def _update(config: DictConfig, keys: Mapping[str, Any]) -> None:
+    with open_dict(config):
+        for key, value in keys.items():
+            OmegaConf.update(config, key, escaped(value), merge=False, force_add=True)
