@@ -15,8 +15,8 @@ LEVELS = {
         api apps __main__
     """,
     "sslrun.data": """
-        config batch source datasets sampler subset fingerprint in_memory images index sources locate splits masks
-        views loading
+        config batch source datasets sampler subset fingerprint in_memory images index sources locate splits
+        views loading masks
     """,
     "sslrun.commands": "train check doctor evaluate compare embed export pack submit",
 }

@@ -19,7 +19,7 @@ from sslrun.models.config import ModelConfig
 from sslrun.plugins import is_plugin
 
 _GROUPS = {
-    "train": ("recipe", "data", "model", "loss", "views", "optim", "distributed"),
+    "train": ("recipe", "data", "model", "loss", "views", "optim", "adapt", "distributed"),
     "evaluate": ("eval", "data", "model", "distributed"),
     "embed": ("data", "model", "distributed"),
     "export": ("model",),
@@ -48,7 +48,7 @@ def compose_request(request: Request, defaults: Mapping[str, Any]) -> Composed:
         for key, value in keys.items():
             if key not in typed_keys:
                 _set(config, key, value)
-        values = plain_values(config, []).values
+        values = plain_values(config, [*choices, *typed_keys, *keys]).values
 
     typed_keys += keys
     if is_plugin(str(keys.get("loss.name"))):

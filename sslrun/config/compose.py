@@ -17,13 +17,16 @@ from sslrun.config.arguments import as_addition
 from sslrun.config.hydra_errors import CONFIG_ERRORS, reworded
 from sslrun.config.parse import SECTIONS, parse_config
 from sslrun.config.schema import Config, Values, defaults_of
-from sslrun.config.start import MARKS, settle_start
+from sslrun.config.start import settle_start
 from sslrun.config.validate import as_number
 from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.errors import UserError
 from sslrun.models.registry import MODEL_CONFIGS
 
 CONFIG_PACKAGE = "sslrun.configs"
+
+_MARKS = "marks"
+"""The name of the node in configs/train.yaml that lies between the defaults and the user's files."""
 
 
 class Composed(NamedTuple):
@@ -70,14 +73,18 @@ def _key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
 
 
-def _compose_files_again(hydra_node: Any) -> DictConfig:
+def _compose_files_again(hydra_node: Any, marks: Values) -> DictConfig:
     """Compose the files of a job's config once more, with no override but those that choose files."""
     choosing = {*hydra_node.runtime.choices, "hydra.searchpath"}
     typed = _as_typed(hydra_node.overrides.task) + _as_typed(hydra_node.overrides.hydra)
     overrides = [override for override in typed if _key_of(override) in choosing]
-    if GlobalHydra.instance().is_initialized():
-        return hydra.compose(hydra_node.job.config_name, overrides, return_hydra_config=True)
-    return compose(hydra_node.job.config_name, overrides)
+    ConfigStore.instance().store(_MARKS, marks)
+    try:
+        if GlobalHydra.instance().is_initialized():
+            return hydra.compose(hydra_node.job.config_name, overrides, return_hydra_config=True)
+        return compose(hydra_node.job.config_name, overrides)
+    finally:
+        ConfigStore.instance().store(_MARKS, {})
 
 
 def compose_config(*overrides: str) -> Config:
@@ -109,7 +116,7 @@ def register_defaults() -> None:
     """Give Hydra the dataclasses' defaults. It gets them untyped, so that one checker words every error."""
     store = ConfigStore.instance()
     store.store("defaults", {name: defaults_of(schema) for name, schema in SECTIONS.items()} | defaults_of(Config))
-    store.store(MARKS, {})
+    store.store(_MARKS, {})
     for name, schema in MODEL_CONFIGS.items():
         store.store(f"{name}_defaults", {"name": name, **defaults_of(schema)})
     OmegaConf.register_new_resolver("by_size", _by_size, replace=True)

@@ -1,10 +1,8 @@
 """Gives a training that starts from weights its own defaults. They yield to every key that the user has set."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
-from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from sslrun.adapt.defaults import adaptation_defaults, settled_name
@@ -14,22 +12,21 @@ from sslrun.config.parse import SECTIONS, absolute_path
 from sslrun.config.schema import Values, defaults_of, escaped
 from sslrun.run_folder import RunFolder
 
-MARKS = "marks"
-"""The name of the node in configs/train.yaml that lies between the defaults and the user's files."""
-
 _MARK = "<default>"
 
 
-def settle_start(config: DictConfig, typed_keys: Iterable[str], recompose: Callable[[], DictConfig]) -> None:
+def settle_start(config: DictConfig, typed_keys: Iterable[str], recompose: Callable[[Values], DictConfig]) -> None:
     """Decide `adapt=auto` in a composed config, and set the keys that follow from the weights.
 
-    `recompose` composes the same config files again, without the typed keys and with Hydra's own node.
+    `recompose` composes the same config files again, without the typed keys and with Hydra's own node. Its argument
+    lies between the defaults and the user's files.
     """
     values = _resolved(config)
     # `parse` explains a section that is no section.
     if not all(isinstance(values.get(name), dict) for name in SECTIONS) or "name" not in values["adapt"]:
         return
-    if not values["model"].get("weights"):
+    # Without weights, only a model of timm has keys that follow from something.
+    if not values["model"].get("weights") and values["model"].get("name") != "timm":
         config.adapt.name = settled_name(values, previous=None)
         return
     chosen = set(typed_keys) - {"loss", "data"} | _set_by_files(values, recompose)
@@ -43,18 +40,15 @@ def settle_start(config: DictConfig, typed_keys: Iterable[str], recompose: Calla
 
 def _resolved(config: DictConfig) -> Values:
     own_keys = [str(key) for key in config if key != "hydra"]
-    return cast(
-        Values, OmegaConf.to_container(OmegaConf.masked_copy(config, own_keys), resolve=True, throw_on_missing=True)
-    )
+    return cast(Values, OmegaConf.to_container(OmegaConf.masked_copy(config, own_keys), resolve=True))
 
 
-def _set_by_files(values: Values, recompose: Callable[[], DictConfig]) -> set[str]:
+def _set_by_files(values: Values, recompose: Callable[[Values], DictConfig]) -> set[str]:
     """Return the keys and the groups that the user's config files and recipes have set.
 
     Hydra does not tell where a value came from. So every default is replaced by a mark, and what is no mark is theirs.
     """
-    with _marks({name: dict.fromkeys(values[name], _MARK) for name in SECTIONS}):
-        marked = recompose()
+    marked = recompose({name: dict.fromkeys(values[name], _MARK) for name in SECTIONS})
     chosen = set()
     for name in SECTIONS:
         section = cast(Values, OmegaConf.to_container(marked[name]))
@@ -68,15 +62,6 @@ def _set_by_files(values: Values, recompose: Callable[[], DictConfig]) -> set[st
     if options.get("loss") != values["loss"].get("name"):
         chosen.add("loss")
     return chosen
-
-
-@contextlib.contextmanager
-def _marks(node: Values) -> Iterator[None]:
-    ConfigStore.instance().store(MARKS, node)
-    try:
-        yield
-    finally:
-        ConfigStore.instance().store(MARKS, {})
 
 
 def _stored_config(run_dir: Any) -> Values | None:

@@ -216,14 +216,6 @@ class ViewsConfig(Section):
         "A crop's aspect ratio, width over height, is drawn from this range.", [3 / 4, 4 / 3], interval=True, above=0
     )
     flip_p: float = probability("A view is flipped from left to right with this probability.", 0.5)
-    vertical_flip_p: float = probability(
-        "A view is flipped from top to bottom with this probability, which suits overhead and microscope images.", 0.0
-    )
-    quarter_turn_p: float = probability(
-        "A view is turned by a quarter with this probability. At 0.5, with both flips at 0.5, all eight orientations "
-        "are equally likely.",
-        0.0,
-    )
     jitter_p: float = probability(
         "With this probability a view gets colour jitter: brightness, contrast, saturation and hue, in random order.",
         0.8,
@@ -254,6 +246,14 @@ class ViewsConfig(Section):
         "A view is solarized, which inverts its values from 0.5 up, with this probability. The list has one entry a "
         "view, and the last serves the rest.",
         [0.0],
+    )
+    vertical_flip_p: float = probability(
+        "A view is flipped from top to bottom with this probability, which suits overhead and microscope images.", 0.0
+    )
+    quarter_turn_p: float = probability(
+        "A view is turned by a quarter with this probability. At 0.5, with both flips at 0.5, all eight orientations "
+        "are equally likely.",
+        0.0,
     )
 
     @property

@@ -9,6 +9,7 @@ from sslrun.checkpoint.tensors import TensorReader, verify_file
 from sslrun.errors import UserError
 from sslrun.methods.registry import method_class
 from sslrun.models.config import ModelConfig
+from sslrun.models.lora import merged_tensors
 from sslrun.models.registry import model_schema
 from sslrun.run_folder import RunFolder
 from sslrun.weights.preprocessing import Preprocessing
@@ -78,6 +79,9 @@ def _read_checkpoint(folder: Path) -> Weights:
         verify_file(folder / name, entry)
     reader = TensorReader(folder, manifest | {"files": files})
     tensors = {name.removeprefix(prefix): reader.read(name) for name in reader.shapes if name.startswith(prefix)}
+    adapt = config.get("adapt", {})
+    if adapt.get("name") == "lora":
+        tensors = merged_tensors(tensors, adapt["alpha"] / adapt["rank"])
     return Weights(
         tensors,
         path=str(folder),

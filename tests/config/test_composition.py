@@ -61,6 +61,7 @@ def test_every_option_composes_and_reads_back(choice):
     needed = ["data.path=x"] if choice.startswith(("recipe", "data=")) and choice != "data=demo" else []
     needed += ["data.dataset=cifar10"] if choice == "data=torchvision" else []
     needed += ["model.arch=resnet18"] if choice in ("model=timm", "model=torchvision") else []
+    needed += ["model.weights=pretrained", "model=resnet18"] if choice.startswith("adapt=") else []
     config = compose_config(choice, *needed)
     assert parse_config(OmegaConf.to_container(OmegaConf.create(to_yaml(config.stored())), resolve=True)) == config
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sslrun.checkpoint.manifest import Manifest, checkpoint_folders, newest_manifest
-from sslrun.commands.train.backbone import meta_backbone, settled_model
+from sslrun.commands.train.backbone import meta_backbone, with_settled_model
 from sslrun.commands.train.images import load_small_data, open_data
 from sslrun.commands.train.method import check_method, fit_to_data, meta_method
 from sslrun.config.diff import changed_settings
@@ -16,7 +16,6 @@ from sslrun.errors import UserError
 from sslrun.models.sync_batchnorm import batch_norms
 from sslrun.monitor.trackers.destinations import check_trackers
 from sslrun.run_folder import RunFolder
-from sslrun.settings import frozen_copy
 
 
 @dataclass
@@ -52,7 +51,7 @@ def make_plan(config: Config, world_size: int, datasets: Datasets = NO_DATASETS)
     previous = newest_manifest(folder.checkpoints)
     if previous is None:
         _require_no_lost_run(folder)
-    config = frozen_copy(config, model=settled_model(config, previous))
+    config = with_settled_model(config, previous)
     backbone = meta_backbone(config)
     splits, data, same = open_data(config, folder, previous, datasets)
     _require_a_whole_batch(len(splits.train), config.train.batch_size, world_size)
