@@ -14,6 +14,7 @@ hydra:
              sslrun embed model=NAME model.weights=FILE data=folder data.path=IMAGES out=FILE.npz
 
       Writes one row of `features` for each readable image, with its `paths` and `labels`.
+      With eval.features=patches, a row is the image's feature map.
 
       == Keys ==
       $CONFIG

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from PIL import Image
 
 from sslrun.data.config import ViewsConfig
 from sslrun.data.source import NO_LABEL, Source
@@ -31,6 +32,8 @@ class Context:
     counts: dict[str, int] = field(default_factory=dict)
     """So many images of each split went into the result."""
     warnings: list[str] = field(default_factory=list)
+    picture: Image.Image | None = None
+    """A protocol may leave a picture here, which `evaluate` writes beside the scores."""
 
     def source(self, split: str) -> Source:
         """Return the images of the split `train` or `val`."""

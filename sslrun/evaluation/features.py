@@ -185,10 +185,9 @@ class FrozenEncoder:
         with torch.no_grad(), self.precision.autocast():
             outputs = [self.network(images) for images in batch.views[0].split(self.batch_size)]
             features = torch.cat(outputs).float().cpu()
-        not_finite = batch.indices[~features.isfinite().all(dim=1).numpy()]
-        if len(not_finite):
-            cure = "Try train.precision=fp32." if self.precision.name == "fp16" else "Check its weights."
-            raise UserError(f"The network's output for {source.name(int(not_finite[0]))!r} is not finite.\n{cure}")
+        faulty = batch.indices[~features.isfinite().all(dim=1).numpy()]
+        if len(faulty):
+            raise not_finite(source.name(int(faulty[0])), self.precision)
         return Encoded(batch.indices, features)
 
     def _gather(self, own: Encoded, largest: int) -> list[Encoded]:
@@ -202,6 +201,11 @@ class FrozenEncoder:
         padded_features[: len(own.indices)] = own.features
         batches = zip(_to_first_rank(padded_indices), _to_first_rank(padded_features), strict=True)
         return [Encoded(indices[indices >= 0].numpy(), features[indices >= 0]) for indices, features in batches]
+
+
+def not_finite(image: str, precision: Precision) -> UserError:
+    cure = "Try train.precision=fp32." if precision.name == "fp16" else "Check its weights."
+    return UserError(f"The network's output for {image!r} is not finite.\n{cure}")
 
 
 def _with_progress(loader: Loader, plan: Batches, title: str, centered: bool) -> Iterator[tuple[int, Batch | None]]:

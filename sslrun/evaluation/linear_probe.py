@@ -70,7 +70,7 @@ class Epochs:
         return samples_at(self.indices[rows], self.seed, epoch)
 
 
-class _Conditioner:
+class Conditioner:
     """Standardises, then evens out the directions with much variance, which would limit the learning rate.
 
     The map is affine and invertible, so the probe remains a linear classifier of the features.
@@ -97,12 +97,17 @@ class _Conditioner:
         """Return the conditioned features, with a last column of ones for the bias."""
         return F.pad((features - self._mean) @ self._matrix, (0, 1), value=1)
 
+    def for_plain_features(self, weights: Tensor) -> Tensor:
+        """Return weights [width + 1, classes] that give the same logits on plain features. The bias is last."""
+        plain = self._matrix.to(weights.dtype) @ weights[:-1]
+        return torch.cat([plain, weights[-1:] - self._mean.to(weights.dtype) @ plain])
+
 
 class LinearProbe:
     def __init__(self, train: Labelled, config: ProbeSettings, seed: int) -> None:
         self._train = train
         self._config = config
-        self.condition = _Conditioner(train.features)
+        self.condition = Conditioner(train.features)
         self._classes = train.labels.unique()
         self._targets = torch.searchsorted(self._classes, train.labels)
         self._held_out = _held_out(train.labels, config, seed)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from sslrun.checkpoint.manifest import is_checkpoint
 from sslrun.errors import UserError
@@ -28,6 +29,12 @@ def require_writable(key: str, path: Path, is_folder: bool = False) -> None:
 def write_scores(path: Path, content: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False) + "\n")
+
+
+def write_picture(path: Path, picture: Image.Image) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open_atomically(path) as file:
+        picture.save(file, "PNG")
 
 
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from sslrun.commands.embed.config import EmbedConfig
 from sslrun.commands.evaluate.config import Job, job_defaults, parse_job
 from sslrun.config.schema import Values
-from sslrun.evaluation.protocols.base import SplitConfig
 
-_SCHEMAS = {"embed": SplitConfig}
+_SCHEMAS = {"embed": EmbedConfig}
 DEFAULTS = job_defaults(_SCHEMAS)
 
 

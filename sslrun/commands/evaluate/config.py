@@ -58,10 +58,12 @@ class Job:
         if of_the_run and not self.names_images:
             inherited = of_the_run
         if self.data.val_path:  # These describe the validation images that it replaces.
-            inherited = inherited | {"val_labels": None, "val_split": None}
+            inherited = inherited | {"val_labels": None, "val_split": None, "val_masks": None}
         unset = [key for key, default in defaults_of(DataConfig).items() if getattr(self.data, key) == default]
         kept = {key: inherited[key] for key in unset if key in inherited and key not in _NOT_FROM_THE_RUN}
         data = frozen_copy(self.data, **(kept | preprocessing))
+        if not self.eval.reads_masks:
+            data = frozen_copy(data, masks=None, val_masks=None)  # A fine-tuning would otherwise check and score them.
         data.check()
         return data
 
@@ -130,6 +132,9 @@ def parse_job(values: dict[str, Any], typed_keys: Sequence[str], schemas: Schema
     if views and views.count > 1:
         raise UserError(f"eval={name} takes one view of an image.\nSet views.global_count=1 and views.local_count=0.")
     protocol.check(typed_keys)
+    for key in typed_keys:
+        if key in ("data.masks", "data.val_masks") and not protocol.reads_masks:
+            raise UserError(f"{key} has no effect on {name}.\nIt goes with `sslrun evaluate eval=segmentation`.")
     if not protocol.uses_views():
         return dataclasses.replace(job, views=None)
     return job

@@ -40,6 +40,8 @@ def prepare(job: Job, device: torch.device, cores: int) -> tuple[Network, Contex
     splits = open_splits(data, datasets=job.datasets)
     precision = Precision.resolve(job.precision, device)
     places = [getattr(data, key) for key in _CHOOSING_IMAGES]
+    if job.eval.reads_masks:
+        places += [data.masks, data.val_masks, data.mask_classes, data.require_masks]
     # A Dataset has no path that would tell it from another of its length.
     contents = [source.digest for source in (job.datasets.train, job.datasets.val) if source is not None]
     digest = _digest(job, network, [decisive(data), *places, len(splits.train), *contents])

@@ -2,9 +2,11 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 
 from sslrun.commands.evaluate.config import Job
 from sslrun.commands.evaluate.finetune import finetune, finetuning_digest, run_folder
@@ -13,7 +15,7 @@ from sslrun.commands.train.versions import versions
 from sslrun.evaluation.context import Context
 from sslrun.evaluation.headline import IMAGE_SCORES
 from sslrun.evaluation.protocols.registry import PROTOCOLS
-from sslrun.evaluation.results import write_scores
+from sslrun.evaluation.results import write_picture, write_scores
 from sslrun.monitor.console import logging_to_console
 from sslrun.runtime import comm
 from sslrun.weights.network import Network
@@ -36,6 +38,8 @@ def evaluate_rank(job: Job, device: torch.device, cores: int) -> str | None:
         with logging_to_console(True):
             warn_of_skipped(context, out)
             log.info(f"\n{PROTOCOLS[job.name](job.eval).table(result)}\n")
+            if context.picture:
+                result["picture"] = _write_picture_beside(out, context.picture)
             write_scores(out, result)
             log.info(f"Wrote {out}")
     comm.barrier()  # A launcher may end all ranks once one has left.
@@ -53,13 +57,26 @@ def score(job: Job, network: Network, context: Context, digest: str) -> dict[str
         scores = PROTOCOLS[job.name](job.eval).run(context) | training
     if comm.rank():
         return {}
-    return {"protocol": job.name, **scores, **_circumstances(job, network, context)}
+    # A protocol may count other classes than those of the images' labels.
+    classes = scores.pop("classes", len(context.splits.train.classes))
+    return {"protocol": job.name, **scores, "classes": classes, **_circumstances(job, network, context)}
+
+
+def _write_picture_beside(out: Path, picture: Image.Image) -> str | None:
+    """Return the picture's path, or None if it cannot be written, which must not cost the scores."""
+    path = out.with_suffix(".png")
+    try:
+        write_picture(path, picture)
+    except OSError as error:
+        log.warning(f"Cannot write the picture {str(path)!r}: {error.strerror}.")
+        return None
+    log.info(f"Wrote {path}")
+    return str(path)
 
 
 def _circumstances(job: Job, network: Network, context: Context) -> dict[str, Any]:
     return {
         "images": context.counts,
-        "classes": len(context.splits.train.classes),
         "skipped": [{"path": name, "reason": reason} for name, reason in context.encoder.skipped.items()],
         "warnings": context.warnings,
         "step": network.step,

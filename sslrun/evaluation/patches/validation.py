@@ -4,7 +4,7 @@ import logging
 import math
 
 from sslrun.data.config import DataConfig
-from sslrun.data.masks.pairs import open_masks
+from sslrun.data.loading.mask_survey import open_masks
 from sslrun.data.splits import Splits
 from sslrun.evaluation.batches import BetweenBatches
 from sslrun.evaluation.config import EvalConfig

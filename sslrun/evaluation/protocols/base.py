@@ -27,6 +27,8 @@ class EncodingConfig(Section):
     """If true, the command has the `views` keys, which default to one crop and flip."""
     trains: ClassVar[bool] = False
     """If true, the command fine-tunes the network before `run`, by the recipe in configs/eval/NAME.yaml."""
+    reads_masks: ClassVar[bool] = False
+    """If true, the result depends on `data.masks` and `data.val_masks`."""
 
     batch_size: int = setting("The network encodes this many images in one pass.", 256, at_least=1, operational=True)
 

@@ -7,6 +7,7 @@ from sslrun.evaluation.protocols.knn import Knn
 from sslrun.evaluation.protocols.linear import Linear
 from sslrun.evaluation.protocols.low_shot import LowShot
 from sslrun.evaluation.protocols.retrieval import Retrieval
+from sslrun.evaluation.protocols.segmentation import Segmentation
 
 PROTOCOLS: dict[str, type[EvalProtocol]] = {
     "knn": Knn,
@@ -14,5 +15,6 @@ PROTOCOLS: dict[str, type[EvalProtocol]] = {
     "low_shot": LowShot,
     "finetune": Finetune,
     "retrieval": Retrieval,
+    "segmentation": Segmentation,
     "health": Health,
 }

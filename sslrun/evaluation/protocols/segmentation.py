@@ -2,17 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from sslrun.errors import UserError
 from sslrun.evaluation.config import EvalConfig
-from sslrun.evaluation.protocols.base import EncodingConfig
+from sslrun.evaluation.headline import Headline
+from sslrun.evaluation.protocols.base import EncodingConfig, EvalProtocol, Scores
+from sslrun.evaluation.tables import aligned
 from sslrun.settings import setting
+
+if TYPE_CHECKING:
+    from sslrun.evaluation.context import Context
 
 _HEAD_OF_KEY = {"eval.k": "knn", "eval.temperature": "knn", "eval.weight_decay": "linear"}
 
 
 @dataclass
 class SegmentationConfig(EncodingConfig):
+    reads_masks: ClassVar[bool] = True
+
     batch_size: int = setting(
         "In a segmentation, one pass of the network has at most the pixels of this many squares of `data.size`.",
         16,
@@ -43,3 +51,28 @@ class SegmentationConfig(EncodingConfig):
             head = _HEAD_OF_KEY.get(key, self.head)
             if head != self.head:
                 raise UserError(f"{key} has no effect with eval.head={self.head}.\nIt goes with eval.head={head}.")
+
+
+class Segmentation(EvalProtocol):
+    Config = SegmentationConfig
+    config: SegmentationConfig
+    headline = Headline("miou", "mIoU %")
+
+    def run(self, context: "Context") -> Scores:
+        from sslrun.evaluation.patches.scores import segmentation_scores
+
+        return segmentation_scores(context, self.config)
+
+    def table(self, scores: Scores) -> str:
+        classes = [["class", "IoU %", "pixels %"]]
+        all_pixels = sum(scores["class_pixels"])
+        for name, iou, pixels in zip(scores["class_names"], scores["class_iou"], scores["class_pixels"], strict=True):
+            if iou is not None:
+                classes.append([name, f"{iou:.2f}", f"{100 * pixels / all_pixels:.2f}"])
+        summary = [
+            ["mIoU %", f"{scores['miou']:.2f}"],
+            ["pixel accuracy %", f"{scores['pixel_accuracy']:.2f}"],
+            ["head", scores["head"]],
+            ["patches in the bank", f"{scores['bank_size']:,} of {scores['bank_available']:,}"],
+        ]
+        return f"{aligned(classes)}\n\n{aligned(summary)}"
