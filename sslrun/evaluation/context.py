@@ -76,7 +76,8 @@ class Context:
             raise UserError(
                 f"eval={protocol} needs labels of two classes or more, and data.path has "
                 f"{'one class' if classes else 'no labels'}.\n"
-                "Give it a folder for each class, or a list with labels. eval=health needs none."
+                "Give it a folder for each class, or a list with labels. eval=health needs none, and "
+                "eval=segmentation takes masks."
             )
         if val is None and needs_val:
             raise UserError(

@@ -132,9 +132,6 @@ def parse_job(values: dict[str, Any], typed_keys: Sequence[str], schemas: Schema
     if views and views.count > 1:
         raise UserError(f"eval={name} takes one view of an image.\nSet views.global_count=1 and views.local_count=0.")
     protocol.check(typed_keys)
-    for key in typed_keys:
-        if key in ("data.masks", "data.val_masks") and not protocol.reads_masks:
-            raise UserError(f"{key} has no effect on {name}.\nIt goes with `sslrun evaluate eval=segmentation`.")
     if not protocol.uses_views():
         return dataclasses.replace(job, views=None)
     return job
