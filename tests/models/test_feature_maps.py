@@ -47,7 +47,7 @@ def test_the_last_map_is_what_the_backbone_pools(keys):
         backbone.feature_maps(IMAGES, [9])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_resnets_layers_are_those_of_timm_and_torchvision():
     ours = built("model=resnet18 model.stem=standard model.zero_init_residual=false")
     expected = ours.feature_maps(IMAGES, range(5))

@@ -44,8 +44,9 @@ def find_sizing(backbone: Backbone, size: int) -> Sizing:
     patch = _patch_size(backbone)
     for step in dict.fromkeys([patch, math.lcm(patch, _USUAL_STRIDE)]):
         side = step * max(1, round(size / step))
+        longer = step * math.ceil(1.5 * side / step)
         # Two lengths in a row cannot both suit a backbone that needs a larger step.
-        if _takes(backbone, side, side + step) and _takes(backbone, side + 2 * step, side):
+        if _takes(backbone, side, longer) and _takes(backbone, longer + step, side):
             return Sizing(size, step)
     map_shape(backbone, size, size)
     return Sizing(size, None)

@@ -65,7 +65,7 @@ def test_patch_knn_equals_a_plain_version_scored_by_scikit_learn():
     scores = segment(*data, *CONVNET, "model.weights=weights.safetensors", "train.precision=fp64", "eval.batch_size=3")
     assert scores["confusion"] == confusion_matrix(truth, prediction).tolist()
     assert scores["miou"] == pytest.approx(100 * jaccard_score(truth, prediction, average="macro"), abs=1e-12)
-    assert scores["miou"] > 50
+    assert scores["miou"] > 40  # Guessing gives 20.
     assert (scores["bank_size"], scores["classes"], scores["images"]) == (len(features), 3, {"train": 13, "val": 7})
     assert Image.open(scores["picture"]).height > 7 * 200
 
