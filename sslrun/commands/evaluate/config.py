@@ -107,7 +107,7 @@ def job_defaults(schemas: Schemas) -> dict[str, Any]:
 def parse_job(values: dict[str, Any], typed_keys: Sequence[str], schemas: Schemas, suffix: str) -> Job:
     """Return the final config of a command whose `out` ends in `suffix`. A typed key without effect is refused."""
     values = copy.deepcopy(values)
-    network = take_network(values)
+    network = take_network(values, typed_keys)
     name, protocol = _take_protocol(schemas, values.pop("eval", None))
     data, names_images = _take_data(values.pop("data", {}))
     training = {key: values.pop(key, {}) for key in _TRAINING_SECTIONS if protocol.trains}

@@ -41,6 +41,11 @@ class PixelCounts:
     def images(self) -> int:
         return len(self._of_images)
 
+    @property
+    def places(self) -> np.ndarray:
+        """Return the counted images' places among the pairs, in the order of `pseudo_values`."""
+        return np.array(list(self._of_images), np.int64)
+
     def add(self, image: int, truth: Tensor, prediction: Tensor) -> None:
         """Count one image's pixels. In `truth`, the number after the last class marks an ignored pixel."""
         classes = len(self.confusion)

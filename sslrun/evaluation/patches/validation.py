@@ -1,7 +1,6 @@
 """Gives a training its `val/miou`: patch kNN on a bounded sample of the images with masks."""
 
 import logging
-import math
 
 from sslrun.data.config import DataConfig
 from sslrun.data.loading.mask_survey import open_masks
@@ -10,6 +9,7 @@ from sslrun.evaluation.batches import BetweenBatches
 from sslrun.evaluation.config import EvalConfig
 from sslrun.evaluation.patches.bank import build_bank
 from sslrun.evaluation.patches.encoder import LastMap, MapEncoder, NotFinite
+from sslrun.evaluation.patches.iou import PixelCounts
 from sslrun.evaluation.patches.knn import PatchKnn
 from sslrun.evaluation.patches.segment import segment
 from sslrun.evaluation.patches.sizing import sizing_for
@@ -34,30 +34,34 @@ class MaskValidator:
         self._seed = seed
         self._sizing = sizing_for(model, data.size)
         bank_images = min(config.mask_images, config.patch_bank_size)
-        self._masked = open_masks(splits, data, config.ignore_index, bank_images, config.mask_images, seed)
-        self.warnings = self._masked.warnings
+        self.masked = open_masks(splits, data, config.ignore_index, bank_images, config.mask_images, seed)
+        self.warnings = self.masked.warnings
         self._reported: set[str] = set()
 
-    def __call__(self, last_map: LastMap, precision: Precision, workers: int, between_batches: BetweenBatches) -> float:
-        """Return the mIoU in percent, or NaN if the features are not finite. All ranks call this together."""
+    def __call__(
+        self, last_map: LastMap, precision: Precision, workers: int, between_batches: BetweenBatches
+    ) -> PixelCounts | None:
+        """Return the counts, or None if the features are not finite or nothing is readable.
+
+        All ranks call this together."""
 
         def advance(share: float) -> None:
             between_batches()
 
         encoder = MapEncoder(last_map, self._sizing, self._data, precision, _BATCH_SIZE, workers)
         try:
-            bank = build_bank(encoder, self._masked.train, self._bank_size, self._seed, advance)
+            bank = build_bank(encoder, self.masked.train, self._bank_size, self._seed, advance)
             if not len(bank.features):
-                return math.nan
+                return None
             head = PatchKnn(bank, SegmentationConfig.k, SegmentationConfig.temperature)
-            counts = segment(encoder, self._masked.val, head, advance)
+            counts = segment(encoder, self.masked.val, head, advance)
         except NotFinite:
-            return math.nan
+            return None
         finally:
-            self._report(self._masked.skipped | encoder.skipped)
+            self._report(self.masked.skipped | encoder.skipped)
         if not counts.confusion.any():
-            return math.nan
-        return counts.miou()
+            return None
+        return counts
 
     def _report(self, skipped: dict[str, str]) -> None:
         new = sorted(skipped.keys() - self._reported)
