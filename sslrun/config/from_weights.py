@@ -29,6 +29,9 @@ if TYPE_CHECKING:  # These import torch, which help and a config without weights
 Keys = dict[str, Any]
 
 _MISSING = "???"
+_TIMM_LAYER_SCALE = 1e-5
+"""LayerScale starts at this value in timm's DINOv2 and DINOv3."""
+
 _SET_BY_METHODS = ("registers", "layer_scale", "sincos")
 """The YAML files of the methods set these keys for a new network, so their values are no choice of the user's."""
 
@@ -241,7 +244,10 @@ def _timm_as_own_vit(choices: Keys) -> Keys:
     if keys is None:
         return choices
     keys.pop("position_grid", None)  # It follows the weights, or without any `data.size`.
-    keys |= {key: value for key, value in choices.items() if key not in timm_keys}
+    if keys["layer_scale"] and not choices.get("weights"):
+        keys["layer_scale"] = (choices.get("options") or {}).get("init_values", _TIMM_LAYER_SCALE)
+    defaults = defaults_of(LibraryConfig)  # The config.yaml of a run has them all.
+    keys |= {key: value for key, value in choices.items() if key not in timm_keys and value != defaults.get(key)}
     published = timm_defaults(fill(LibraryConfig, timm_keys, "model"))
     if keys.get("weights") == PRETRAINED and published is not None and published.hf_hub_id:
         keys["weights"] = HUB_PREFIX + published.hf_hub_id
