@@ -19,7 +19,7 @@ from sslrun.config.validate import as_number, fill
 from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.errors import UserError
 from sslrun.launch.environment import found_place, is_first_process
-from sslrun.models.config import HEAD_WIDTH, HUB_PREFIX, PRETRAINED, VIT_WIDTHS, LibraryConfig
+from sslrun.models.config import HEAD_WIDTH, HUB_PREFIX, PRETRAINED, VIT_WIDTHS, LibraryConfig, in_whole_patches
 from sslrun.models.registry import MODEL_CONFIGS, model_schema
 from sslrun.weights.sidecar import LaterSidecar, sidecar_path
 
@@ -278,18 +278,14 @@ def _input_keys(
         return keys
     size = keys.get("data.size", data["size"])
     if "data.size" not in chosen:
-        size = keys["data.size"] = _whole_patches(size, patch)
+        size = keys["data.size"] = in_whole_patches(size, patch)
     if views.get("local_size") is None and views.get("local_count") != 0 and "views.local_size" not in chosen:
         usual = ViewsConfig(local_count=1).sizes(size)[-1]
         if previous is not None:
             keys["views.local_size"] = previous["views"]["local_size"]
         elif usual % patch:
-            keys["views.local_size"] = _whole_patches(usual, patch)
+            keys["views.local_size"] = in_whole_patches(usual, patch)
     return keys
-
-
-def _whole_patches(side: int, patch: int) -> int:
-    return max(1, round(side / patch)) * patch
 
 
 def _of_the_library(model: Keys) -> Any:

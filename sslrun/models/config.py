@@ -12,6 +12,11 @@ HEAD_WIDTH = 64
 """An attention head has this width, unless `model.heads` says otherwise."""
 
 
+def in_whole_patches(side: int, patch_size: int) -> int:
+    """Return the multiple of the patch size that is nearest to `side`."""
+    return max(1, round(side / patch_size)) * patch_size
+
+
 @dataclass
 class _Named(Section):
     name: str = setting("This names the backbone, and `model=NAME` sets it.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone, layer_numbers
 from sslrun.models.config import HEAD_WIDTH as HEAD_WIDTH
-from sslrun.models.config import ViTConfig
+from sslrun.models.config import ViTConfig, in_whole_patches
 from sslrun.models.heads import initialize_linears
 from sslrun.models.positions import Rotation, resized_positions, rotary_angles
 from sslrun.models.positions import sincos_positions as sincos_positions
@@ -60,7 +60,7 @@ class VisionTransformer(Backbone):
         if image_size % patch:
             raise UserError(
                 f"data.size={image_size} is not a multiple of model.patch_size={patch}.\n"
-                f"Try data.size={max(1, round(image_size / patch)) * patch}"
+                f"Try data.size={in_whole_patches(image_size, patch)}"
                 + ("." if config.weights else ", or another patch size.")
             )
         self.patch_size = self.smallest_side = patch

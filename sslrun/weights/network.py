@@ -10,7 +10,7 @@ import torch
 
 from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone, is_foreign
-from sslrun.models.config import HUB_PREFIX, ModelConfig
+from sslrun.models.config import HUB_PREFIX, ModelConfig, ViTConfig, in_whole_patches
 from sslrun.models.dry_run import try_side
 from sslrun.weights.config import NetworkChoice
 from sslrun.weights.from_run import read_run
@@ -44,7 +44,7 @@ class Network:
 def load_network(choice: NetworkChoice) -> Network:
     """Build the chosen backbone and load its weights, without changing torch's random state."""
     weights, model = _read(choice)
-    preprocessing = _preprocessing(choice, weights)
+    preprocessing = _preprocessing(choice, weights, model)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(choice.seed)
         if weights is None:
@@ -78,9 +78,12 @@ def _read(choice: NetworkChoice) -> tuple[Weights | None, ModelConfig]:
     return weights, dataclasses.replace(model, weights=weights.path)
 
 
-def _preprocessing(choice: NetworkChoice, weights: Weights | None) -> Preprocessing:
+def _preprocessing(choice: NetworkChoice, weights: Weights | None, model: ModelConfig) -> Preprocessing:
     """Return the preprocessing of the weights, or else the default, with the keys that the user gave."""
     known = Preprocessing()
     if weights is not None and weights.preprocessing is not None:
         known = weights.preprocessing
-    return Preprocessing(choice.size or known.size, choice.mean or known.mean, choice.std or known.std)
+    size = known.size
+    if isinstance(model, ViTConfig) and model.patch_size:
+        size = in_whole_patches(size, model.patch_size)
+    return Preprocessing(choice.size or size, choice.mean or known.mean, choice.std or known.std)

@@ -15,6 +15,7 @@ from torch import nn
 from sslrun.errors import UserError
 from sslrun.models.config import LibraryConfig
 from sslrun.weights.own_vit import timm_as_own_vit
+from tests.support.methods import full
 from tests.support.published import DINOV3, TIMM_VIT, assert_same, edit_json, opened, shaken, timm_folder
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -127,13 +128,15 @@ def test_metas_convnext():
     assert_same(opened("w.pth", size=32).backbone(IMAGES), theirs(IMAGES))
 
 
-@pytest.mark.parametrize(("width", "heads", "prefix"), [(1280, 16, "model."), (384, 12, "module.base_encoder.")])
+@pytest.mark.parametrize(("width", "heads", "prefix"), [full(1280, 16, "model."), (384, 12, "module.base_encoder.")])
 def test_heads_that_are_not_64_wide_come_from_a_table(width, heads, prefix):
-    theirs = timm.models.VisionTransformer(32, 16, num_classes=0, embed_dim=width, depth=1, num_heads=heads, mlp_ratio=0.1)
+    theirs = timm.models.VisionTransformer(
+        32, 16, num_classes=0, embed_dim=width, depth=1, num_heads=heads, mlp_ratio=0.1
+    )
     save_file(behind(prefix, theirs.state_dict()), "w.safetensors")
     assert_same(opened("w.safetensors", size=32).backbone(IMAGES), theirs(IMAGES))
     with pytest.raises(UserError) as refusal:
-        opened("w.safetensors", size=32, name="vit_base")
+        opened("w.safetensors", size=32, name="vit_tiny", depth=1)
     words = shlex.split(re.search(r"They look like model=(.*)\.", str(refusal.value))[1])
     hinted = {key.removeprefix("model."): json.loads(value) for key, value in (word.split("=") for word in words[1:])}
     assert_same(opened("w.safetensors", size=32, name=words[0], **hinted).backbone(IMAGES), theirs(IMAGES))
@@ -144,7 +147,7 @@ def test_unknown_heads_are_asked_for():
     with pytest.raises(UserError, match="do not tell how many attention heads"):
         opened("w.pt")
     with pytest.raises(UserError, match=r"Add model\.heads"):
-        opened("w.pt", name="vit_base")
+        opened("w.pt", name="vit_tiny", depth=1)
     assert "give model.heads" in opened("w.pt", name="vit_tiny", width=128).warnings[0]
     assert not opened("w.pt", heads=4).warnings
 
