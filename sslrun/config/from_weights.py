@@ -135,7 +135,7 @@ def _architecture(model: Keys) -> Keys:
 
 def _describe(weights: str, needs_model: bool) -> Description:
     from sslrun.weights.description import Description, describe
-    from sslrun.weights.from_run import is_run, read_run
+    from sslrun.weights.from_run import is_run, read_run, stored_config, stored_model
 
     if weights.startswith(HUB_PREFIX):
         # Of the hundreds of ranks that srun may start, only the first asks for the newest commit.
@@ -144,8 +144,12 @@ def _describe(weights: str, needs_model: bool) -> Description:
         return Description(weights, problem="`pretrained` stands for the weights of the model that you choose")
     path = Path(str(absolute_path("model.weights", weights)))
     if os.path.isdir(path) and is_run(path):
-        run = read_run(path, key="model.weights")
-        return Description(str(path), _architecture(dataclasses.asdict(run.model)), True, run.preprocessing)
+        config = stored_config(path)
+        if config is None:
+            read_run(path, key="model.weights")  # It says why there is no checkpoint, unless one has just come.
+            return _describe(weights, needs_model)
+        stored_model(config["model"], path)  # It refuses the keys of a later version.
+        return _of_a_run(config, str(path))
     if os.path.exists(path) and os.path.exists(sidecar_path(path)):
         try:
             return _of_an_export(path)
