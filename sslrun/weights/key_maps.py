@@ -34,6 +34,7 @@ _PLACES = {
 HEADS = (
     "fc",
     "head",
+    "head_dist",  # LeViT
     "heads",
     "classifier",
     "projection_head",  # SwAV
