@@ -6,22 +6,16 @@ What the user has chosen always stands. Every other key takes the value that the
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import os
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sslrun.config.exports import read_export_settings
-from sslrun.config.parse import absolute_path
 from sslrun.config.schema import defaults_of
 from sslrun.config.validate import as_number, fill
 from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.errors import UserError
-from sslrun.launch.environment import found_place, is_first_process
+from sslrun.launch.environment import found_place
 from sslrun.models.config import HEAD_WIDTH, HUB_PREFIX, PRETRAINED, VIT_WIDTHS, LibraryConfig, in_whole_patches
 from sslrun.models.registry import MODEL_CONFIGS, model_schema
-from sslrun.weights.sidecar import LaterSidecar, sidecar_path
 
 if TYPE_CHECKING:  # These import torch, which help and a config without weights do not wait for.
     from sslrun.weights.description import Description
@@ -35,9 +29,6 @@ _TIMM_LAYER_SCALE = 1e-5
 _SET_BY_METHODS = ("registers", "layer_scale", "sincos")
 """The YAML files of the methods set these keys for a new network, so their values are no choice of the user's."""
 
-_OF_A_TRAINING = ("weights", "drop_path", "zero_init_residual")
-"""These keys of an earlier run say how it was trained, and not what its network computes."""
-
 
 def follow_weights(values: Mapping[str, Any], chosen: Collection[str], previous: Mapping[str, Any] | None) -> Keys:
     """Return the dotted keys that a training takes from its weights. The key `model` replaces that section.
@@ -48,6 +39,7 @@ def follow_weights(values: Mapping[str, Any], chosen: Collection[str], previous:
     given = values.get("model")
     if not (isinstance(given, dict) and (given.get("weights") or given.get("name") == "timm")):
         return {}
+    from sslrun.config.weights_sources import describe_start
     from sslrun.methods.registry import method_class
 
     loss = values.get("loss")
@@ -61,7 +53,7 @@ def follow_weights(values: Mapping[str, Any], chosen: Collection[str], previous:
     if needs_vit and choices.get("name") == "timm" and "arch" in choices:
         choices = _timm_as_own_vit(choices)
     try:
-        description = _of_the_start(choices, previous)
+        description = describe_start(str(choices["weights"]) if choices.get("weights") else None, previous)
         model = _merged(given, choices, description, needs_vit)
     except UserError:
         if found_place() is None:
@@ -79,11 +71,13 @@ def followed_model(given: Keys, typed: Collection[str] = ()) -> Keys:
 
     With a name, a key counts as chosen if it is in `typed` or differs from its default.
     """
+    from sslrun.config.weights_sources import describe_source
+
     named = given.get("name") is not None
     defaults = defaults_of(model_schema(str(given["name"]))) if named else {"name": None}
     changed = {key for key, value in given.items() if value != defaults.get(key, _MISSING)}
     choices = _choices(given, changed | set(typed), named)
-    description = _describe(str(given["weights"]), needs_model=not named)
+    description = describe_source(str(given["weights"]), needs_model=not named)
     if description.model is None and not named:
         raise _unknown_model(description)
     return _merged(given, choices, description, needs_vit=False)
@@ -96,81 +90,6 @@ def _choices(given: Keys, typed: Collection[str], named: bool) -> Keys:
         defaults = defaults_of(model_schema(str(given.get("name"))))
         keys |= {key for key in given if given[key] != defaults.get(key, _MISSING) and key not in _SET_BY_METHODS}
     return {key: value for key, value in given.items() if key in keys and value != _MISSING}
-
-
-def _of_the_start(choices: Keys, previous: Mapping[str, Any] | None) -> Description:
-    from sslrun.weights.description import Description
-
-    weights = choices.get("weights")
-    if previous is not None and previous["model"].get("weights") and weights:
-        return _of_a_run(previous, _as_begun(previous["model"]["weights"], str(weights)))
-    if previous is not None or not weights:
-        return Description(weights)
-    return _describe(str(weights), needs_model=False)
-
-
-def _as_begun(began_with: str, weights: str) -> str:
-    """Return `weights`, or the commit that a run began with if they name a branch or tag of the same model."""
-    from sslrun.weights.hub import parse_address
-
-    if not (began_with.startswith(HUB_PREFIX) and weights.startswith(HUB_PREFIX)):
-        return weights
-    now = parse_address(weights)
-    return began_with if now.name == parse_address(began_with).name and not now.is_commit else weights
-
-
-def _of_a_run(config: Mapping[str, Any], weights: str) -> Description:
-    from sslrun.weights.description import Description
-    from sslrun.weights.preprocessing import Preprocessing
-
-    preprocessing = Preprocessing(*(config["data"][key] for key in ("size", "mean", "std")))
-    return Description(weights, _architecture(config["model"]), stated=True, preprocessing=preprocessing)
-
-
-def _architecture(model: Keys) -> Keys:
-    """Return the keys of a run's or an export's model. One that is newer than they are had its default."""
-    model = defaults_of(model_schema(model["name"])) | model
-    return {key: value for key, value in model.items() if key not in _OF_A_TRAINING}
-
-
-def _describe(weights: str, needs_model: bool) -> Description:
-    from sslrun.weights.description import Description, describe
-    from sslrun.weights.from_run import is_run, read_run, stored_config, stored_model
-
-    if weights.startswith(HUB_PREFIX):
-        # Of the hundreds of ranks that srun may start, only the first asks for the newest commit.
-        return describe(weights, ask_hub=is_first_process())
-    if weights == PRETRAINED:
-        return Description(weights, problem="`pretrained` stands for the weights of the model that you choose")
-    path = Path(str(absolute_path("model.weights", weights)))
-    if os.path.isdir(path) and is_run(path):
-        config = stored_config(path)
-        if config is None:
-            read_run(path, key="model.weights")  # It says why there is no checkpoint, unless one has just come.
-            return _describe(weights, needs_model)
-        stored_model(config["model"], path)  # It refuses the keys of a later version.
-        return _of_a_run(config, str(path))
-    if os.path.exists(path) and os.path.exists(sidecar_path(path)):
-        try:
-            return _of_an_export(path)
-        except UserError as error:
-            if needs_model or isinstance(error, LaterSidecar):
-                raise
-    return describe(str(path))
-
-
-def _of_an_export(path: Path) -> Description:
-    from sslrun.weights.description import Description
-    from sslrun.weights.preprocessing import Preprocessing
-
-    export = read_export_settings(path)
-    if export.model is None:
-        raise UserError(
-            f"model.weights={str(path)!r} is an ONNX graph, which only sslrun.load opens.\n"
-            "Give the run, or an export to .safetensors or .pt."
-        )
-    model = _architecture(dataclasses.asdict(export.model))
-    return Description(str(path), model, stated=True, preprocessing=Preprocessing(export.size, export.mean, export.std))
 
 
 def _unknown_model(description: Description) -> UserError:
@@ -189,13 +108,19 @@ def _merged(given: Keys, choices: Keys, description: Description, needs_vit: boo
         raise _unknown_model(description)
     if found and found["name"] == "timm" and (needs_vit or choices.get("name") in VIT_WIDTHS):
         size = description.preprocessing.size if description.preprocessing else None
-        found = _own_vit_keys(found, size) or found
+        own = _own_vit_keys(found, size)
+        if own is None and choices.get("name") in VIT_WIDTHS:
+            raise UserError(
+                f"model={choices['name']} does not compute what timm's {found['arch']} does.\n"
+                "Leave out `model=`, and the architecture follows from the weights."
+            )
+        found = own or found
     if found is None or not _agrees(choices, found):
         found = {}
     name = choices.get("name") or found.get("name") or given["name"]
     if not _is_same_kind(name, given.get("name")):
         given = defaults_of(model_schema(name))
-    model = given | found | choices | {"name": name, "weights": description.weights}
+    model = given | found | choices | {"name": name, "weights": description.weights or None}
     if name in VIT_WIDTHS and "name" in choices:
         model["width"] = choices.get("width")
     if isinstance(found.get("options"), dict) and isinstance(choices.get("options"), dict):
@@ -269,7 +194,7 @@ def _input_keys(
     data, views = values.get("data"), values.get("views")
     if not (isinstance(data, dict) and isinstance(views, dict) and isinstance(data.get("size"), int)):
         return {}  # Parsing will refuse them.
-    keys = {}
+    keys: Keys = {}
     own = description.preprocessing or _of_the_library(model)
     defaults = defaults_of(DataConfig)
     if own is not None:

@@ -18,7 +18,7 @@ PUBLISHED_HEADS = {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16, 1408: 16, 1536: 
 _DINOV3_HEADS = {384: 6, 768: 12, 1024: 16, 1280: 20, 4096: 32}
 MOCO_V3_HEADS = 12
 
-_TORCHVISION_RESNETS = {
+_TORCHVISION_RESNETS: dict[tuple[bool, tuple[int, ...]], str] = {
     (False, (2, 2, 2, 2)): "resnet18",
     (False, (3, 4, 6, 3)): "resnet34",
     (True, (3, 4, 6, 3)): "resnet50",
@@ -49,7 +49,7 @@ def _vit(found: Found) -> Keys:
     tensors = found.tensors
     width = tensors["cls_token"].shape[-1]
     _, mlp_width = tensors["blocks.0.mlp.fc2.weight"].shape
-    keys = {
+    keys: Keys = {
         "name": vit_name(width),
         "width": width,
         "depth": _count(tensors, r"blocks\.\d+\.attn\.qkv\.weight"),

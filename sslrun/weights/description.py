@@ -89,6 +89,7 @@ def describe_folder(folder: ModelFolder, weights: str) -> Description:
         description.model = model_keys(config)
     except Unsupported as error:
         description.problem = str(error)
+        description.warnings.append(f"The features may not be those of {folder}: {error}.")
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise _damaged(folder, CONFIG_FILE, error) from None
     if description.model is not None:

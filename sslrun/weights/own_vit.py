@@ -18,9 +18,10 @@ _DINOV3_ROTATION = {"normalize_coords": "separate", "grid_offset": 0, "grid_inde
 
 def has_our_layers(keys: Keys, tensors: Tensors) -> bool:
     """Return whether our ViT with these keys has the very layers that the tensors have."""
+    config = dataclasses.replace(ViTConfig(**keys), heads=1)  # They may be unknown, and change no shape.
     try:
         with torch.device("meta"):
-            ours = VisionTransformer(ViTConfig(**keys | {"heads": 1}), keys["patch_size"]).state_dict()
+            ours = VisionTransformer(config, keys["patch_size"]).state_dict()
     except UserError:
         return False
     names = {name for name in tensors if name.partition(".")[0] not in HEADS}

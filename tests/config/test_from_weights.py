@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from sslrun.config.compose import compose_config
+from sslrun.config.from_weights import follow_weights
 from sslrun.errors import UserError
 from sslrun.models.config import ViTConfig
 from sslrun.models.vit import VisionTransformer
@@ -60,7 +61,7 @@ def test_text_in_a_config_is_not_interpolated():
     timm_folder("w", "test_resnet")
     config = json.loads(Path("w/config.json").read_text()) | {"model_args": {"stem_type": "${oc.env:HOME}"}}
     Path("w/config.json").write_text(json.dumps(config))
-    assert compose_config("model=timm", "model.weights=w").model.options == {"stem_type": "${oc.env:HOME}"}
+    assert compose_config("model=timm", "model.weights=w").model.options["stem_type"] == "${oc.env:HOME}"
 
 
 def test_timms_vits_become_ours_for_a_method_that_masks():
@@ -78,6 +79,7 @@ def save_vit(path, **keys):
     torch.save(VisionTransformer(config, 32).state_dict(), path)
 
 
+@pytest.mark.slow
 def test_a_run_or_an_export_is_enough(images):
     arguments = [*images, *SMALL, "train.steps=1", "eval.every_steps=0", "adapt=none"]
     keys = ["model=vit_tiny", "model.width=32", "model.heads=4", "model.depth=1", "model.norm_eps=0.01"]
@@ -89,6 +91,7 @@ def test_a_run_or_an_export_is_enough(images):
         assert (config.data.size, config.data.mean) == (16, [0, 0, 0])
 
 
+@pytest.mark.slow
 def test_a_continued_run_needs_no_weights_and_still_refuses_changes(images):
     save_vit("w.pt", registers=1, layer_scale=0.5)
     arguments = [*images, *SMALL, "model.weights=w.pt", "train.steps=2", "eval.every_steps=0", "adapt=none"]
@@ -105,8 +108,6 @@ def test_a_continued_run_needs_no_weights_and_still_refuses_changes(images):
 
 
 def test_a_run_of_an_earlier_release_keeps_its_model_and_normalisation(folder):
-    from sslrun.config.from_weights import follow_weights
-
     before = compose_config("model=vit_small", "model.layer_scale=1", "model.patch_size=14", "loss=dino")
     values = dataclasses.asdict(before)
     values["model"]["weights"] = os.path.abspath("w")

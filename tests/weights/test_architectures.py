@@ -82,6 +82,14 @@ def test_a_vit_that_computes_otherwise_is_not_taken_for_ours(options):
     assert timm_as_own_vit(LibraryConfig("timm", arch="vit_tiny_patch16_224", options=TIMM_VIT | options)) is None
 
 
+def test_naming_our_vit_does_not_hide_another_activation():
+    timm_folder("w", "vit_tiny_patch16_224", act_layer="relu", img_size=32, **TIMM_VIT)
+    with pytest.raises(UserError, match="does not compute what timm's"):
+        opened("w", name="vit_tiny", width=32, depth=2, heads=2)
+    Path("w/config.json").write_text(json.dumps({"model_type": "vit", "hidden_act": "relu"}))
+    assert "hidden_act='relu'" in opened("w", size=32, name="vit_tiny", width=32, depth=2, heads=2).warnings[0]
+
+
 def as_meta_saves_dinov3(network):
     state = renamed(network.state_dict(), reg_token="storage_tokens", gamma_1="ls1.gamma", gamma_2="ls2.gamma")
     state = renamed(state, fc1_g="w1", fc1_x="w2", fc2="w3")

@@ -11,7 +11,6 @@ from sslrun.config.schema import Config
 from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone, is_foreign
-from sslrun.models.config import ModelConfig
 from sslrun.models.dry_run import try_training
 from sslrun.models.placeholders import placeholder_weights
 from sslrun.models.registry import MODEL_CONFIGS
@@ -31,10 +30,6 @@ def with_settled_model(config: Config, previous: Manifest | None) -> Config:
     stored = previous["config"]["model"]
     open_keys = [key for key, value in FOLLOWING_KEYS.items() if getattr(config.model, key, ...) == value]
     return config.with_keys({f"model.{key}": stored[key] for key in open_keys if key in stored})
-
-
-def settled_model(config: Config, previous: Manifest | None) -> ModelConfig:
-    return with_settled_model(config, previous).model
 
 
 def meta_backbone(config: Config) -> Backbone:
