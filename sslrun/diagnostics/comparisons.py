@@ -1,24 +1,32 @@
-"""Compares a validation step with step 0, image by image."""
+"""Compares a validation step with step 0. Each function takes both steps' results, with a row for each image."""
 
 import numpy as np
 import torch
 
-from sslrun.diagnostics.findings import ImageResults, paired
 from sslrun.diagnostics.likeness import FEWEST_IMAGES, directions_kept, looks_ruined, neighbours_kept
-from sslrun.diagnostics.significance import mcnemar_p
+from sslrun.diagnostics.significance import mcnemar_p, paired_t_p
 from sslrun.monitor.judgement import BETTER, NO_CHANGE, UNKNOWN, WORSE, Comparison
 from sslrun.monitor.metrics import DIRECTIONS_KEPT, NEIGHBOURS_KEPT
 
+LEAST_MIOU_CHANGE = 1.0
+"""Each image has thousands of pixels, so the test would also detect changes that are too small to matter."""
 
-def compare_accuracy(metric: str, start: ImageResults, now: ImageResults, level: float) -> Comparison | None:
+
+def compare_accuracy(metric: str, right_before: np.ndarray, right_now: np.ndarray, level: float) -> Comparison:
     """Compare which images were classified rightly. A change counts if its p is below `level`."""
-    right_before, right_now = paired(start, now)
-    if not len(right_now):
-        return None
-    before = 100 * float(right_before.mean())
-    after = 100 * float(right_now.mean())
+    before = 100 * int(right_before.sum()) / len(right_before)
+    now = 100 * int(right_now.sum()) / len(right_now)
     p_value = mcnemar_p(right_before, right_now)
-    return Comparison(metric, _outcome(after - before, p_value < level), before, after, len(right_now), p_value)
+    return Comparison(metric, _outcome(now - before, p_value < level), before, now, len(right_now), p_value)
+
+
+def compare_miou(metric: str, shares_before: np.ndarray, shares_now: np.ndarray, level: float) -> Comparison:
+    """Compare the images' values in the jackknife, whose mean is the mIoU."""
+    before = float(shares_before.mean())
+    now = float(shares_now.mean())
+    p_value = paired_t_p(shares_now - shares_before)
+    counts = p_value < level and abs(now - before) >= LEAST_MIOU_CHANGE
+    return Comparison(metric, _outcome(now - before, counts), before, now, len(shares_now), p_value)
 
 
 def _outcome(change: float, counts: bool) -> str:
@@ -29,9 +37,8 @@ def _outcome(change: float, counts: bool) -> str:
     return WORSE
 
 
-def compare_features(start: ImageResults, now: ImageResults) -> list[Comparison]:
+def compare_features(features_before: np.ndarray, features_now: np.ndarray) -> list[Comparison]:
     """Compare the features themselves. That can show harm, but never a gain."""
-    features_before, features_now = paired(start, now)
     images = len(features_now)
     if images < FEWEST_IMAGES or not np.isfinite(features_before).all():
         return []

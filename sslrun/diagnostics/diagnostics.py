@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sslrun.checkpoint.manifest import Manifest
@@ -13,14 +14,16 @@ from sslrun.checkpoint.tensors import TensorReader
 from sslrun.diagnostics.background_signs import BackgroundSigns
 from sslrun.diagnostics.collapse_alarm import DIMENSIONS, IMAGES, CollapseAlarm
 from sslrun.diagnostics.feature_sample import FeatureSampler
-from sslrun.diagnostics.findings import Findings
+from sslrun.diagnostics.findings import Findings, ImageResults
 from sslrun.diagnostics.judge import FEATURES, Judge
 from sslrun.diagnostics.leave_one_out import LeaveOneOut
 from sslrun.diagnostics.online_probe import OnlineProbe
+from sslrun.diagnostics.patch_features import MaskScorer, PatchSample, PatchSampler
 from sslrun.diagnostics.validation import Validator
 from sslrun.evaluation.batches import BetweenBatches
 from sslrun.evaluation.config import EvalConfig
 from sslrun.evaluation.health import health, spectrum
+from sslrun.evaluation.patches.colours import principal_colours
 from sslrun.methods.base import Outputs
 from sslrun.monitor.config import MonitorConfig
 from sslrun.monitor.metrics import TRAIN_PROBE
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 Metrics = dict[str, float]
 
 _SPECTRUM_POINTS = (1, 4, 16, 64, 256, 1024)
+_COLOURS = "patch_colours"
 
 
 @dataclass(kw_only=True)
@@ -47,6 +51,8 @@ class Diagnostics:
     validator: Validator | None
     leave_one_out: LeaveOneOut | None
     feature_sampler: FeatureSampler | None
+    mask_scorer: MaskScorer | None
+    patch_sampler: PatchSampler | None
     judge: Judge
     probe: OnlineProbe | None
     alarm: CollapseAlarm | None
@@ -112,7 +118,7 @@ class Diagnostics:
     @property
     def has_validation_steps(self) -> bool:
         """Return whether there is anything to measure at them."""
-        return bool(self.validator or self.leave_one_out or self.feature_sampler)
+        return any((self.validator, self.leave_one_out, self.feature_sampler, self.mask_scorer, self.patch_sampler))
 
     def validation_due(self, progress: Progress) -> bool:
         """Return whether this is a validation step with anything to measure."""
@@ -137,12 +143,30 @@ class Diagnostics:
             findings.add(self.validator(progress, between_batches, trained_probe))
         if self.leave_one_out:
             findings.add(self.leave_one_out(between_batches))
+        if self.mask_scorer:
+            findings.add(self.mask_scorer(between_batches))
         sample = None
         if self.feature_sampler:
             sample = self.feature_sampler(between_batches)
             if self.config.health:
                 findings.results[FEATURES] = self.feature_sampler.results(sample)
+        patches = None
+        if self.patch_sampler:
+            patches = self.patch_sampler()
+        if patches is not None and comm.rank() == 0:
+            findings.results[_COLOURS] = self._show_patches(patches, progress.step)
         return comm.json_from_first_rank(lambda: self._report(progress, findings, sample))
+
+    def _show_patches(self, patches: PatchSample, step: int) -> ImageResults:
+        """Show the colours of step 0 above those of now, and return the latter."""
+        start = self.judge.start.get(_COLOURS, patches.conditions)
+        if start is None:
+            rows = [principal_colours(patches.maps)]
+        else:
+            at_start = torch.from_numpy(start.values)
+            rows = [at_start, principal_colours(patches.maps, like=at_start)]
+        self.monitor.show_patches(patches.images, rows, step)
+        return ImageResults(patches.indices, rows[-1].numpy(), patches.conditions)
 
     def _report(self, progress: Progress, findings: Findings, sample: Sample | None) -> Metrics:
         step = progress.step

@@ -1,18 +1,14 @@
 """What a validation step finds: metrics, and each image's own result, which pairs two steps image by image."""
 
 import hashlib
-import io
 import json
 import os
-import zipfile
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from sslrun.data.source import Source
-from sslrun.runtime.atomic_files import write_atomically
 
 
 class ImageResults(NamedTuple):
@@ -51,25 +47,3 @@ def paired(start: ImageResults, now: ImageResults) -> tuple[np.ndarray, np.ndarr
     """Return both steps' values for the images that were readable both times."""
     _, start_rows, rows = np.intersect1d(start.indices, now.indices, return_indices=True)
     return start.values[start_rows], now.values[rows]
-
-
-def write_results(path: Path, results: dict[str, ImageResults]) -> None:
-    arrays = {f"{name}/{part}": value for name, found in results.items() for part, value in found._asdict().items()}
-    file = io.BytesIO()
-    np.savez(file, **arrays)
-    write_atomically(path, file.getvalue())
-
-
-def read_results(path: Path) -> dict[str, ImageResults]:
-    """Return what `write_results` wrote. A missing or damaged file has no results."""
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            names = [key.removesuffix("/indices") for key in arrays if key.endswith("/indices")]
-            return {
-                name: ImageResults(
-                    arrays[f"{name}/indices"], arrays[f"{name}/values"], str(arrays[f"{name}/conditions"])
-                )
-                for name in names
-            }
-    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
-        return {}

@@ -1,11 +1,14 @@
 """Decides at each validation step whether the network is better or worse than it was at step 0."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from sslrun.diagnostics import wording
-from sslrun.diagnostics.comparisons import compare_accuracy, compare_features
-from sslrun.diagnostics.findings import ImageResults, read_results, write_results
+from sslrun.diagnostics.comparisons import compare_accuracy, compare_features, compare_miou
+from sslrun.diagnostics.findings import ImageResults, paired
+from sslrun.diagnostics.start_record import StartRecord
 from sslrun.monitor.judgement import (
     BETTER,
     NO_CHANGE,
@@ -16,7 +19,7 @@ from sslrun.monitor.judgement import (
     read_judgements,
     write_judgements,
 )
-from sslrun.monitor.metrics import KNN, OUTCOME, TRAIN_KNN
+from sslrun.monitor.metrics import KNN, MIOU, OUTCOME, TRAIN_KNN
 from sslrun.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -24,7 +27,7 @@ log = logging.getLogger(__name__)
 FEATURES = "features"
 """Under this name, the results of a validation step hold the features of the sample of images."""
 
-_TESTS = {KNN.key: compare_accuracy, TRAIN_KNN.key: compare_accuracy}
+_TESTS = {KNN.key: compare_accuracy, TRAIN_KNN.key: compare_accuracy, MIOU.key: compare_miou}
 _LEVEL = 0.05
 """The chance that a verdict reports a change where there is none. The metrics share it."""
 _STOPPING_LEVEL = 0.01
@@ -36,10 +39,7 @@ _OUTCOME_NUMBERS = {BETTER: 1, NO_CHANGE: 0, WORSE: -1}
 
 @dataclass
 class Judge:
-    """Keeps step 0's results and the judgements in the run folder, where they outlive an interruption.
-
-    Only rank 0 opens and calls it.
-    """
+    """Keeps its judgements in the run folder, where they outlive an interruption. Only rank 0 opens and calls it."""
 
     pretrained: bool
     """Whether the run starts from `model.weights`. Random features have no neighbourhoods worth keeping."""
@@ -47,19 +47,15 @@ class Judge:
     """The size and normalisation of the images. Results compare only if these are equal."""
     advice: str
     """What a run that gets worse should change."""
-
-    def __post_init__(self) -> None:
-        self.judgements: list[Judgement] = []
-        self._start: dict[str, ImageResults] = {}
+    judgements: list[Judgement] = field(default_factory=list)
+    start: StartRecord = field(init=False)
 
     def open(self, folder: RunFolder, step: int) -> None:
         """Read what the run has recorded up to this step, and drop the rest, since those steps will run again."""
-        self._folder = folder
-        if step == 0:
-            folder.start.unlink(missing_ok=True)
-        self._start = read_results(folder.start)
-        self.judgements = read_judgements(folder.verdict, step)
-        write_judgements(folder.verdict, self.judgements)
+        self._path = folder.verdict
+        self.start = StartRecord(folder.start, self.preprocessing, step)
+        self.judgements = read_judgements(self._path, step)
+        write_judgements(self._path, self.judgements)
 
     @property
     def latest(self) -> Judgement | None:
@@ -69,31 +65,30 @@ class Judge:
 
     def __call__(self, step: int, results: dict[str, ImageResults], validations: int) -> dict[str, float]:
         """Judge this step, and return the metrics of that. The whole run has `validations` such steps."""
-        results = {
-            name: found._replace(conditions=found.conditions + self.preprocessing)
-            for name, found in results.items()
-            if name != FEATURES or self.pretrained
-        }
+        if not self.pretrained:
+            results = {name: found for name, found in results.items() if name != FEATURES}
         if step == 0:
-            self._start = results
-            write_results(self._folder.start, results)
+            self.start.write(results)
             return {}
         judgement = self._judgement(step, results, validations)
         self.judgements = [earlier for earlier in self.judgements if earlier.step < step] + [judgement]
-        write_judgements(self._folder.verdict, self.judgements)
+        write_judgements(self._path, self.judgements)
         metrics = {sign.metric: sign.now for sign in judgement.comparisons if sign.p_value is None}
         if judgement.outcome in _OUTCOME_NUMBERS:
             metrics[OUTCOME] = _OUTCOME_NUMBERS[judgement.outcome]
         return metrics
 
     def _judgement(self, step: int, results: dict[str, ImageResults], validations: int) -> Judgement:
-        comparable = [
-            name for name in results if name in self._start and self._start[name].conditions == results[name].conditions
-        ]
-        tests = self._tests([name for name in comparable if name in _TESTS], results)
+        measured = [name for name in results if name in _TESTS or name == FEATURES]
+        pairs = {}
+        for name in measured:
+            start = self.start.get(name, results[name].conditions)
+            if start is not None:
+                pairs[name] = paired(start, results[name])
+        tests = _tests({name: pair for name, pair in pairs.items() if name in _TESTS and len(pair[0])})
         signs = []
-        if FEATURES in comparable:
-            signs = compare_features(self._start[FEATURES], results[FEATURES])
+        if FEATURES in pairs:
+            signs = compare_features(*pairs[FEATURES])
         if tests:
             outcome = _combined(tests)
             clearly_worse = any(_is_clear_loss(test, _STOPPING_LEVEL / validations / len(tests)) for test in tests)
@@ -105,13 +100,9 @@ class Judge:
         else:
             outcome = UNKNOWN
             clearly_worse = False
-            summary = wording.not_judged(self.pretrained, lacks_start=len(comparable) < len(results))
+            summary = wording.not_judged(self.pretrained, lacks_start=len(pairs) < len(measured))
         # From scratch, a healthy run may score below random features at first.
         return Judgement(step, outcome, clearly_worse and self.pretrained, tests + signs, summary)
-
-    def _tests(self, metrics: list[str], results: dict[str, ImageResults]) -> list[Comparison]:
-        tests = [_TESTS[key](key, self._start[key], results[key], _LEVEL / len(metrics)) for key in metrics]
-        return [test for test in tests if test is not None]
 
     def _was_worse_before(self, step: int) -> bool:
         """Return whether the validation before this one found the same. Signs without labels have no p to go by."""
@@ -123,6 +114,10 @@ class Judge:
             return
         if len(self.judgements) == 1 or not self.judgements[-2].clearly_worse:
             log.warning(f"{self.judgements[-1].summary} {self.advice}")
+
+
+def _tests(pairs: dict[str, tuple[np.ndarray, np.ndarray]]) -> list[Comparison]:
+    return [_TESTS[metric](metric, *pair, _LEVEL / len(pairs)) for metric, pair in pairs.items()]
 
 
 def _combined(tests: list[Comparison]) -> str:

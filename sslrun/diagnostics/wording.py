@@ -1,8 +1,9 @@
 """Puts a judgement into words."""
 
+from sslrun.diagnostics.comparisons import LEAST_MIOU_CHANGE
 from sslrun.diagnostics.likeness import FEWEST_IMAGES
 from sslrun.monitor.judgement import BETTER, NO_CHANGE, WORSE, Comparison
-from sslrun.monitor.metrics import BEST_CHOICES, TRAIN_KNN
+from sslrun.monitor.metrics import BEST_CHOICES, MIOU, TRAIN_KNN
 
 _OPENINGS = {BETTER: "Better than", WORSE: "Worse than", NO_CHANGE: "No measurable change from"}
 
@@ -53,6 +54,8 @@ def _test(test: Comparison) -> str:
     chance = f"p = {test.p_value:.2g}"
     if test.p_value < 0.001:
         chance = "p < 0.001"
+    if metric is MIOU and abs(test.now - test.start) < LEAST_MIOU_CHANGE:
+        chance += f"; less than {LEAST_MIOU_CHANGE:g} point does not count"
     change = f"{metric.label} went from {metric.format(test.start)} to {metric.format(test.now)}"
     return f"{change} on {test.images:,} {split} images (paired test, {chance})"
 

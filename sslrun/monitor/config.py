@@ -21,6 +21,11 @@ class MonitorConfig(Section):
     neighbours: bool = setting(
         "Draw a few images beside their nearest neighbours at each validation step.", True, operational=True
     )
+    patches: bool = setting(
+        "Draw the principal components of a few images' patch features as colours at each validation step.",
+        True,
+        operational=True,
+    )
     images: int = setting(
         "The sample for the health metrics, the projector and the neighbours holds at most this many images.",
         1024,

@@ -36,6 +36,9 @@ class SilentMonitor:
     def show_sample(self, sample: Sample, step: int) -> None:
         """Show the sample's nearest neighbours, and its features in the projector."""
 
+    def show_patches(self, images: Tensor, colours: list[Tensor], step: int) -> None:
+        """Show a row of images with values in [0, 1], above a row for each uint8 [images, 3, rows, columns]."""
+
     def show_spectrum(self, shares: Tensor, step: int) -> None:
         """Show each principal direction's share of the variance."""
 
@@ -96,11 +99,10 @@ class Monitor(SilentMonitor):
             self._tensorboard.add_hyperparameters(hyperparameters, step)
 
     def show_views(self, views: list[Tensor], step: int) -> None:
-        side = max(views[0].shape[-1], 96)
-        resized = [F.interpolate(view.float().cpu(), (side, side)) for view in views]
-        framed = F.pad(torch.stack(resized), (2,) * 4, value=1)
-        pixels = (tiled(framed) * 255).clamp(0, 255).to(torch.uint8)
-        self._show_picture("views", pixels, step)
+        self._show_picture("views", _sheet([255 * view.float() for view in views]), step)
+
+    def show_patches(self, images: Tensor, colours: list[Tensor], step: int) -> None:
+        self._show_picture("patches", _sheet([255 * images, *colours]), step)
 
     def show_sample(self, sample: Sample, step: int) -> None:
         if self._config.neighbours:
@@ -162,6 +164,14 @@ class Monitor(SilentMonitor):
         for part in (self._display, self._history, self._tensorboard):
             with contextlib.suppress(OSError):  # Already raised by the write that failed.
                 part.close()
+
+
+def _sheet(rows: list[Tensor]) -> Tensor:
+    """Return one uint8 picture of rows [images, 3, height, width] with values up to 255, all at the first's size."""
+    side = max(rows[0].shape[-1], 96)
+    resized = [F.interpolate(row.float().cpu(), (side, side)) for row in rows]
+    framed = F.pad(torch.stack(resized), (2,) * 4, value=255)
+    return tiled(framed).clamp(0, 255).to(torch.uint8)
 
 
 def _validation_line(step: int, values: dict[str, float]) -> str:

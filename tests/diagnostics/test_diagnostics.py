@@ -14,7 +14,7 @@ from tests.support.commands import TINY, checkpoints, difference, metrics, saved
 from tests.support.images import write_image
 from tests.support.objects import assert_same, config_of
 
-OFF = [f"monitor.{part}=false" for part in ("health", "projector", "neighbours", "probe", "hyperparameters")]
+OFF = [f"monitor.{part}=false" for part in ("health", "projector", "neighbours", "patches", "probe", "hyperparameters")]
 
 
 def figures(folder):

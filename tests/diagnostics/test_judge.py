@@ -62,8 +62,7 @@ def test_a_run_from_scratch_can_be_worse_but_is_never_stopped():
 
 
 def test_looking_again_and_again_stops_few_runs_that_have_not_changed(monkeypatch):
-    for writer in ("write_judgements", "write_results"):
-        monkeypatch.setattr(judge_module, writer, lambda *_: None)
+    monkeypatch.setattr(judge_module, "write_judgements", lambda *_: None)
     random = np.random.default_rng(0)
     called_worse = stopped = 0
     for _ in range(200):

@@ -8,9 +8,11 @@ import pytest
 from safetensors.torch import load_file
 from scipy import stats
 
+from sslrun.commands.train.advice import advice_if_worse
+from sslrun.models.build import build_backbone
 from sslrun.weights.from_run import read_run
 from tests.support.commands import Command, checkpoints, metrics, status_of, train
-from tests.support.objects import assert_same
+from tests.support.objects import assert_same, config_of
 from tests.support.ruin import HARMLESS, RUINOUS, judgements, write_ruinable
 
 slow = pytest.mark.slow
@@ -21,6 +23,11 @@ def closing_lines(output):
     lines = output.splitlines()
     last = max(number for number, line in enumerate(lines) if line.startswith("step "))
     return lines[last + 1 :]
+
+
+def assert_is_the_start(tensors, ruinable):
+    start = load_file(ruinable.weights)
+    assert_same({name: tensor.to(start[name].dtype) for name, tensor in tensors.items()}, start)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +48,7 @@ def test_a_worse_run_says_so_first_and_names_what_to_change(ruined):
     first, advice, finished, *rest = closing_lines(output)
     (_, start), _, (_, end) = metrics(folder, "val/knn_top1")
     assert first.startswith(f"Worse than the starting weights at step 4: kNN top-1 went from 100.00% to {end:.2f}%")
-    assert "optim.lr=" in advice and finished == "Finished at step 4."
+    assert "adapt=last_blocks" in advice and "optim.lr=0.04" in advice and finished == "Finished at step 4."
     assert "run.checkpoint=best" in rest[-1] and "warning: Worse than the starting weights at step 2" in output
     assert "too short for the collapse alarm, which cannot ring before step 60" in output
 
@@ -55,8 +62,7 @@ def test_a_worse_run_says_so_first_and_names_what_to_change(ruined):
 def test_the_best_checkpoint_of_a_ruined_run_is_its_start(ruinable, ruined):
     output = Command("export", f"run.dir={ruined[0]}", "run.checkpoint=best", "out=best.safetensors").wait()
     assert "holds the run's starting weights" in output and "Worse" not in output
-    start = load_file(ruinable.weights)
-    assert_same({name: value.to(start[name].dtype) for name, value in load_file("best.safetensors").items()}, start)
+    assert_is_the_start(load_file("best.safetensors"), ruinable)
 
 
 @pytest.mark.parametrize("command", ["export out=a.pt", "embed out=a.npz"])
@@ -166,3 +172,26 @@ def test_steps_that_run_again_and_a_new_start_keep_no_old_judgement(ruinable, ru
     output = train(*ruinable.validated, HARMLESS, "train.stop_at=1", "run.dir=run")
     assert "Worse" not in output and not Path("run/verdict.json").exists()
     assert not list(Path("run/checkpoints").glob("earlier-best-*"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("adapt=full", "optim.lr=0.25 adapt.anchor=8 adapt=last_blocks"),
+        ("adapt=last_blocks adapt.blocks=2", "optim.lr=0.25 adapt.anchor=8 adapt.blocks=1"),
+        ("adapt=lora adapt.blocks=1 adapt.rank=6", "optim.lr=0.25 adapt.anchor=8 adapt.rank=3"),
+    ],
+)
+def test_the_advice_names_keys_that_work_and_change_less(ruinable, keys, expected):
+    overrides = [*ruinable.validated, RUINOUS, "adapt.anchor=2", *keys.split()]
+    config = config_of(*overrides)
+    assert advice_if_worse(config, build_backbone(config.model, 16)).endswith(f": {expected}")
+    assert config_of(*overrides, *expected.split()).adapt != config.adapt
+
+
+@slow
+@pytest.mark.parametrize("mode", ["last_blocks", "lora"])
+def test_the_best_checkpoint_at_step_0_of_an_adaptation_is_the_plain_start(ruinable, mode):
+    keys = [f"adapt={mode}", "train.stop_at=1", "distributed=fsdp", "distributed.nproc=2"]
+    assert f"adapt={mode} trains" in train(*ruinable.validated, *keys, "run.dir=run")
+    assert_is_the_start(read_run(Path("run"), "best").tensors, ruinable)

@@ -19,7 +19,7 @@ from sslrun.schedules import Progress
 
 
 def validate_briefly(diagnostics: Diagnostics, engine: Engine, pass_size: int, progress: Progress) -> None:
-    """Run each part of a validation step on all ranks. Their figures mean nothing, now and afterwards."""
+    """Run a validation step without its masks on all ranks. Its figures mean nothing, now and afterwards."""
     encoder = _BriefEncoder(engine, pass_size)
     if diagnostics.validator:
         diagnostics.validator.encoder = encoder
@@ -30,6 +30,8 @@ def validate_briefly(diagnostics: Diagnostics, engine: Engine, pass_size: int, p
     if diagnostics.feature_sampler:
         diagnostics.feature_sampler.encoder = encoder
         diagnostics.feature_sampler(agree)
+    if diagnostics.patch_sampler:
+        diagnostics.patch_sampler()
 
 
 class _BriefEncoder(Encoder):

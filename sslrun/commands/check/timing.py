@@ -37,6 +37,8 @@ def validation_seconds(
         plain = min(config.monitor.images, len(val))
     if diagnostics.leave_one_out:
         plain += len(diagnostics.leave_one_out.images.indices)
+    if diagnostics.mask_scorer:
+        plain += diagnostics.mask_scorer.images
     if diagnostics.validator:
         augmented = len(val)
     if diagnostics.validator and diagnostics.validator.has_labels:

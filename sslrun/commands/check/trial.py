@@ -19,6 +19,7 @@ from sslrun.commands.check.pass_costs import Cost, PassCosts
 from sslrun.commands.check.timing import seconds_each, slowest, validation_seconds
 from sslrun.commands.train.assembly import assemble
 from sslrun.commands.train.images import build_loader
+from sslrun.commands.train.patches import PatchPlan
 from sslrun.config.schema import Config
 from sslrun.data.batch import Batch
 from sslrun.data.loading.loader import Loader
@@ -67,7 +68,9 @@ class Measurements:
 
 
 class Trial:
-    def __init__(self, config: Config, splits: Splits, schedule: Progress, precision: Precision, cores: int) -> None:
+    def __init__(
+        self, config: Config, splits: Splits, patches: PatchPlan, schedule: Progress, precision: Precision, cores: int
+    ) -> None:
         """`schedule` is the real run's, at its start."""
         self._config = config
         self._splits = splits
@@ -77,7 +80,7 @@ class Trial:
         self._share = config.train.batch_size // comm.world_size()
         self._pass_size = config.train.pass_size(comm.world_size())
         self._sides = Counter(config.views.stages or [config.data.size])
-        assembly = assemble(config, splits, precision, cores)
+        assembly = assemble(config, splits, patches, precision, cores)
         self._learner = assembly.learner
         self._loaders = assembly.loaders
         self._diagnostics = assembly.diagnostics

@@ -9,6 +9,7 @@ from sslrun.checkpoint.best import BestRule
 from sslrun.commands.train.diagnostics import best_rule, build_diagnostics
 from sslrun.commands.train.images import build_loaders
 from sslrun.commands.train.method import build_learner
+from sslrun.commands.train.patches import PatchPlan
 from sslrun.config.schema import Config
 from sslrun.data.loading.loader import Loader
 from sslrun.data.splits import Splits
@@ -26,7 +27,9 @@ class Assembly:
     best_rule: BestRule
 
 
-def assemble(config: Config, splits: Splits, precision: Precision, cores: int, resumed: bool = False) -> Assembly:
+def assemble(
+    config: Config, splits: Splits, patches: PatchPlan, precision: Precision, cores: int, resumed: bool = False
+) -> Assembly:
     """Build this rank's objects, on all ranks together and without writing anything.
 
     A `resumed` run does not read `model.weights`, because the caller will load a checkpoint.
@@ -34,7 +37,7 @@ def assemble(config: Config, splits: Splits, precision: Precision, cores: int, r
     choose_kernels(config.train.deterministic)
     learner = build_learner(config, precision, resumed)
     loaders = build_loaders(config, splits, precision, cores)
-    diagnostics = build_diagnostics(config, learner, *loaders)
+    diagnostics = build_diagnostics(config, patches, learner, *loaders)
     return Assembly(learner, loaders, diagnostics, best_rule(config, diagnostics))
 
 

@@ -4,6 +4,7 @@ import logging
 
 from sslrun.checkpoint.best import BestRule
 from sslrun.commands.train.advice import advice_if_worse
+from sslrun.commands.train.patches import PatchPlan
 from sslrun.config.schema import Config
 from sslrun.data.loading.loader import Loader
 from sslrun.diagnostics.collapse_alarm import CollapseAlarm
@@ -12,10 +13,11 @@ from sslrun.diagnostics.feature_sample import FeatureSampler
 from sslrun.diagnostics.judge import Judge
 from sslrun.diagnostics.leave_one_out import LeaveOneOut, labelled_sample
 from sslrun.diagnostics.online_probe import MOST_WEIGHTS, OnlineProbe
+from sslrun.diagnostics.patch_features import MaskScorer, PatchSampler
 from sslrun.diagnostics.validation import Validator
 from sslrun.errors import UserError
 from sslrun.evaluation.features import Encoder
-from sslrun.monitor.metrics import KNN, RANKME, TRAIN_KNN, VAL_LOSS, VAL_PROBE
+from sslrun.monitor.metrics import KNN, MIOU, RANKME, TRAIN_KNN, VAL_LOSS, VAL_PROBE
 from sslrun.monitor.monitor import SilentMonitor
 from sslrun.runtime import comm
 from sslrun.training.learner import Learner
@@ -23,7 +25,9 @@ from sslrun.training.learner import Learner
 log = logging.getLogger(__name__)
 
 
-def build_diagnostics(config: Config, learner: Learner, train: Loader, val: Loader | None = None) -> Diagnostics:
+def build_diagnostics(
+    config: Config, patches: PatchPlan, learner: Learner, train: Loader, val: Loader | None = None
+) -> Diagnostics:
     """Return the diagnostics that the config asks for. They report to nobody until they are given a monitor."""
     method = learner.method
     engine = learner.engine
@@ -46,6 +50,12 @@ def build_diagnostics(config: Config, learner: Learner, train: Loader, val: Load
             config.eval.batch_size,
             config.seed,
         )
+    mask_scorer = None
+    if patches.masks:
+        mask_scorer = MaskScorer(patches.masks, config.eval, engine, (val or train).workers)
+    patch_sampler = None
+    if patches.picture_sizing:
+        patch_sampler = PatchSampler(Encoder(engine, pass_size), val or train, patches.picture_sizing, config.seed)
     probe = None
     if config.monitor.probe and classes * feature_dim > MOST_WEIGHTS:
         log.warning(f"There is no online probe: for {classes:,} classes it would slow the training.")
@@ -62,7 +72,9 @@ def build_diagnostics(config: Config, learner: Learner, train: Loader, val: Load
         validator=validator,
         leave_one_out=leave_one_out,
         feature_sampler=feature_sampler,
-        judge=Judge(bool(config.model.weights), preprocessing, advice_if_worse(config)),
+        mask_scorer=mask_scorer,
+        patch_sampler=patch_sampler,
+        judge=Judge(bool(config.model.weights), preprocessing, advice_if_worse(config, method.backbone)),
         probe=probe,
         alarm=alarm,
         embedding=method.embedding,
@@ -92,7 +104,7 @@ def _best_metric(config: Config, diagnostics: Diagnostics) -> str | None:
         return None
     unmet_needs = _unmet_needs(config, diagnostics)
     if choice == "auto":
-        for metric in (KNN, TRAIN_KNN, RANKME):
+        for metric in (KNN, MIOU, TRAIN_KNN, RANKME):
             if metric.key not in unmet_needs:
                 return metric.key
         return None
@@ -110,6 +122,8 @@ def _unmet_needs(config: Config, diagnostics: Diagnostics) -> dict[str, str]:
     needs = {}
     if not labelled:
         needs[KNN.key] = "labelled images in data.path and data.val_path"
+    if diagnostics.mask_scorer is None:
+        needs[MIOU.key] = "data.masks and data.val_masks"
     if diagnostics.leave_one_out is None:
         needs[TRAIN_KNN.key] = "labels in data.path, none in data.val_path, and monitor.knn_images above 0"
     if not labelled or diagnostics.probe is None:

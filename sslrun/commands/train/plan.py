@@ -7,6 +7,7 @@ from sslrun.checkpoint.manifest import Manifest, checkpoint_folders, newest_mani
 from sslrun.commands.train.backbone import meta_backbone, with_settled_model
 from sslrun.commands.train.images import load_small_data, open_data
 from sslrun.commands.train.method import check_method, fit_to_data, meta_method
+from sslrun.commands.train.patches import PatchPlan, plan_patches
 from sslrun.config.diff import changed_settings
 from sslrun.config.schema import Config
 from sslrun.data.datasets import NO_DATASETS, Datasets
@@ -28,6 +29,7 @@ class Plan:
     warnings: list[str]
     found_checkpoint: bool
     """Whether the folder held a checkpoint, with which the plan has been compared."""
+    patches: PatchPlan
 
     def compare_with_late_checkpoint(self, manifest: Manifest) -> None:
         """Refuse another job's training, if that job saved first after this plan was made."""
@@ -61,10 +63,11 @@ def make_plan(config: Config, world_size: int, datasets: Datasets = NO_DATASETS)
     identity: dict[str, Any] = {"data": data, "batch_norm": None}
     if batch_norms(method):
         identity["batch_norm"] = _normalization(config, world_size)
-    warnings = splits.warnings + adaptations + config.distributed.warnings()
+    patches = plan_patches(config, splits)
+    warnings = splits.warnings + patches.warnings + adaptations + config.distributed.warnings()
     if previous is not None:
         warnings += _check_changes(config, previous, identity, same)
-    return Plan(config, splits, identity, warnings, found_checkpoint=previous is not None)
+    return Plan(config, splits, identity, warnings, found_checkpoint=previous is not None, patches=patches)
 
 
 def _check_division(config: Config, world_size: int) -> None:

@@ -7,6 +7,7 @@ import time
 
 import torch
 
+from sslrun.adapt.adaptation import what_trains
 from sslrun.checkpoint.manifest import Checkpoint
 from sslrun.checkpoint.store import CheckpointStore
 from sslrun.checkpoint.tensors import TensorReader
@@ -78,7 +79,7 @@ def _train(
         update_trackers(plan, folder, start.step)
         return
 
-    assembly = assemble(config, plan.splits, precision, cores, resumed)
+    assembly = assemble(config, plan.splits, plan.patches, precision, cores, resumed)
     details = {"config": config.stored(), **plan.identity, "versions": versions(precision)}
     _introduce(plan, assembly.learner, start)
     if previous is not None:
@@ -183,6 +184,8 @@ def _introduce(plan: Plan, learner: Learner, start: Progress) -> None:
         f"{config.optim.name} at {config.optim.lr:.3g}; "
         f"{config.distributed.name} on {comm.world_size()} x {precision.device.type} in {precision.name}"
     )
+    if config.adapt.enabled:
+        log.info(what_trains(config.adapt, learner.method, start.total_steps))
     evaluated = learner.method.evaluated
     if evaluated != "backbone":
         log.info(f"Validation, evaluation and export use the network `{evaluated}`, not the student.")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from sslrun.diagnostics.collapse_alarm import PATIENCE, earliest_alarm
 from sslrun.diagnostics.wording import not_judged
 from sslrun.monitor.judgement import WORSE
-from sslrun.monitor.metrics import BEST_CHOICES, KNN, RANKME, TRAIN_PROBE, VAL_PROBE, VERDICT
+from sslrun.monitor.metrics import BEST_CHOICES, KNN, MIOU, RANKME, TRAIN_PROBE, VAL_PROBE, VERDICT
 from sslrun.run_folder import RunFolder
 from sslrun.training.trainer import Trainer
 
@@ -134,6 +134,8 @@ def _files(trainer: Trainer, folder: RunFolder) -> Iterator[str]:
         if best.step == 0:
             score += ", is the starting weights"
         yield f"Best checkpoint, with {score}: {path}"
+        if best.step == 0 and not _prefers_the_best_checkpoint(trainer) and trainer.saved_step:
+            yield "RankMe is only a hint, and a good adaptation often lowers it. The last checkpoint may be better."
     yield f"Curves: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}"
 
 
@@ -144,6 +146,8 @@ def _next_commands(trainer: Trainer, folder: RunFolder) -> Iterator[str]:
     protocol = "health"
     if trainer.monitor.series(KNN.key):
         protocol = "linear"
+    elif trainer.monitor.series(MIOU.key):
+        protocol = "segmentation"
     yield "Next:"
     if trainer.loader.source.digest is not None:  # The command line could not give it this Dataset.
         arguments = ", ".join(map(repr, shlex.split(network)))

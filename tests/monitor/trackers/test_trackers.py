@@ -74,7 +74,7 @@ def test_both_trackers_get_the_run_once_and_change_nothing(common, tmp_path_fact
     assert not [*temporary.glob("*wandb-*"), *temporary.glob("sslrun-*")]
     assert without_timings(logged_points("run")) == without_timings(logged_points("plain"))
     assert sorted(os.listdir()) == ["plain", "run", "store"] and not Path("plain/trackers").exists()
-    pictures = [("neighbours", 0), ("neighbours", 3), ("neighbours", 6), ("views", 0)]
+    pictures = [(name, step) for name in ("neighbours", "patches") for step in (0, 3, 6)] + [("views", 0)]
 
     assert mlflow_statuses() == {"run": "FINISHED"}
     assert mlflow_points("run") == logged_points("run")
@@ -87,14 +87,14 @@ def test_both_trackers_get_the_run_once_and_change_nothing(common, tmp_path_fact
     (records,) = wandb_invocations("run")
     rows = wandb_rows("run")
     assert points_of(rows) == logged_points("run")
-    assert sorted((key, row["step"]) for row in rows for key in ("neighbours", "views") if key in row) == pictures
+    assert sorted((key, row["step"]) for row in rows for key in dict(pictures) if key in row) == pictures
     assert of_kind(records, "run")[0].project == "my project"
     assert wandb_values(item for config in of_kind(records, "config") for item in config.update)["train.steps"] == 6
     assert [exit.exit_code for exit in of_kind(records, "exit")] == [0]
     for path in Path("run/trackers/wandb").glob("offline-*/files/media/images/neighbours*"):
         assert Image.open(path).width == 204  # An image and ten neighbours of 16 pixels, their borders and the gap.
         pictures.pop()
-    assert len(pictures) == 1
+    assert len(pictures) == 4
 
 
 @pytest.mark.slow
