@@ -18,9 +18,10 @@ COMMANDS = {
     "doctor": "test this machine or allocation: devices, collectives, engines and resume",
     "submit": "send a train config to Slurm",
     "pack": "turn a data source into a few large files",
-    "evaluate": "score a network: eval=knn, linear, low_shot, finetune, retrieval or health",
+    "evaluate": "score a network: eval=knn, linear, segmentation, finetune and more",
+    "compare": "score runs, files and published models on the same images, in one table",
     "embed": "write one feature row for each image",
-    "export": "write the backbone for torchvision, timm or ONNX",
+    "export": "write the backbone for transformers, torchvision, timm or ONNX",
 }
 
 USAGE = """\

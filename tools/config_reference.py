@@ -7,14 +7,15 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 
 from sslrun.commands.check.config import CheckConfig
+from sslrun.commands.compare.config import CompareConfig
 from sslrun.commands.doctor.config import DoctorOptions
+from sslrun.commands.embed.config import EmbedConfig
 from sslrun.commands.submit.config import ClusterConfig
 from sslrun.config.compose import register_defaults
 from sslrun.config.parse import SECTIONS
 from sslrun.config.schema import Config, defaults_of
 from sslrun.config.validate import shown
 from sslrun.data.config import SMALL_IMAGE_SIDE, PackConfig
-from sslrun.evaluation.protocols.base import SplitConfig
 from sslrun.evaluation.protocols.registry import PROTOCOLS
 from sslrun.methods.registry import METHODS
 from sslrun.models.registry import MODEL_CONFIGS
@@ -75,7 +76,8 @@ def page() -> str:
     tables.append(table("run (`sslrun evaluate`, `embed` and `export`)", "run.", NetworkRunConfig))
     for name, protocol in PROTOCOLS.items():
         tables.append(table(f"`sslrun evaluate eval={name}`", "eval.", protocol.Config, resumes=False))
-    tables.append(table("`sslrun embed`", "eval.", SplitConfig, resumes=False))
+    tables.append(table("`sslrun compare`", "compare.", CompareConfig, resumes=False))
+    tables.append(table("`sslrun embed`", "eval.", EmbedConfig, resumes=False))
     tables.append(table("`sslrun export`", "", ExportConfig))
     return PAGE.read_text().partition(MARKER)[0] + MARKER + "".join(tables)
 

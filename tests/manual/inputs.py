@@ -11,6 +11,7 @@ import torchvision
 from sslrun.models.build import build_backbone
 from tests.support.commands import ROOT, train
 from tests.support.images import write_classes, write_image
+from tests.support.masks import write_scenes
 from tests.support.objects import config_of
 from tests.support.tars import write_tar
 
@@ -66,6 +67,7 @@ INPUTS = {
     "lists/val.csv": listed,
     "dataset_catalog.json": catalog,
     "shards": shards,
+    "streets": write_scenes,
     "dino.pth": lambda path: torch.save({"teacher": behind("backbone.", vit_small())}, path),
     "dino_deits16.torch": lambda path: vissl(path, behind("", vit_small())),
     "model_final_checkpoint_phase999.torch": lambda path: vissl(

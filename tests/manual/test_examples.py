@@ -7,6 +7,7 @@ import pytest
 
 from tests.manual import inputs
 from tests.manual.excuses import excuse_for
+from tests.manual.hub import with_stand_ins
 from tests.manual.pages import PAGES, examples
 from tests.manual.running import SSLRUN, run_python, run_shell, run_sslrun
 
@@ -21,6 +22,7 @@ def follow(text):
     for kind, code, path in found:
         print(f"$ {code}")  # A failure shows how far the page got.
         inputs.provide(code)
+        code = with_stand_ins(code)
         if kind == "file":
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             Path(path).write_text(code)
@@ -46,6 +48,7 @@ def test_the_examples_run(page):
         ("bash", "sslrun train train.batch_size=-1", "train.batch_size=-1"),  # Although another is appended.
         ("bash", "sslrun export run.dir=runs/never out=a.pt", "does not exist"),
         ("bash", "sslrun train model=timm model.weights=pretrained", "model.arch"),  # Although it is excused.
+        ("bash", "sslrun embed model.weights=hf://facebook/dinov2-smal", "check that the hub has"),
         ("bash", "true\nfalse", "exit status 1"),
         ("python", "import sslrun\nsslrun.open", "the program failed"),
         ("sh", "true", "mark this block"),
