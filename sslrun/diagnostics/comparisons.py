@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from sslrun.diagnostics.likeness import FEWEST_IMAGES, directions_kept, looks_ruined, neighbours_kept
+from sslrun.diagnostics.likeness import FEWEST_IMAGES, directions_kept, distinct_images, looks_ruined, neighbours_kept
 from sslrun.diagnostics.significance import mcnemar_p, paired_t_p
 from sslrun.monitor.judgement import BETTER, NO_CHANGE, UNKNOWN, WORSE, Comparison
 from sslrun.monitor.metrics import DIRECTIONS_KEPT, NEIGHBOURS_KEPT
@@ -39,10 +39,12 @@ def _outcome(change: float, counts: bool) -> str:
 
 def compare_features(features_before: np.ndarray, features_now: np.ndarray) -> list[Comparison]:
     """Compare the features themselves. That can show harm, but never a gain."""
-    images = len(features_now)
-    if images < FEWEST_IMAGES or not np.isfinite(features_before).all():
+    before = torch.from_numpy(features_before)
+    distinct = distinct_images(before)
+    images = int(distinct.sum())
+    if images < FEWEST_IMAGES or not before.isfinite().all():
         return []
-    features = (torch.from_numpy(features_before), torch.from_numpy(features_now))
+    features = (before[distinct], torch.from_numpy(features_now)[distinct])
     directions = directions_kept(*features)
     neighbours = neighbours_kept(*features)
     outcome = UNKNOWN

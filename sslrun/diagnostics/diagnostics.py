@@ -116,18 +116,20 @@ class Diagnostics:
         return {TRAIN_PROBE.key: self.probe.accuracy()}
 
     @property
-    def has_validation_steps(self) -> bool:
-        """Return whether there is anything to measure at them."""
-        return any((self.validator, self.leave_one_out, self.feature_sampler, self.mask_scorer, self.patch_sampler))
+    def can_judge(self) -> bool:
+        """Return whether the run measures anything by which it could be worse than `model.weights`."""
+        has_labels = self.validator is not None and self.validator.has_labels
+        has_signs = self.feature_sampler is not None and self.config.health
+        return self.judge.pretrained and any((has_labels, has_signs, self.leave_one_out, self.mask_scorer))
 
     def validation_due(self, progress: Progress) -> bool:
         """Return whether this is a validation step with anything to measure."""
-        if not self.has_validation_steps:
+        if not any((self.validator, self.leave_one_out, self.feature_sampler, self.mask_scorer, self.patch_sampler)):
             return False
         return progress.step == progress.total_steps or progress.step % self._interval(progress) == 0
 
     def _interval(self, progress: Progress) -> int:
-        return self.schedule.interval(progress.total_steps, progress.steps_per_epoch)
+        return validation_interval(self.schedule, self.config, progress)
 
     def validated(self, step: int) -> Metrics:
         """Return what an earlier invocation's validation of this step found, if it got to the end."""
@@ -214,6 +216,15 @@ class Diagnostics:
                 reader.fill(name, tensor_shard)
         if self.alarm and "alarm" in manifest:
             self.alarm = CollapseAlarm(**manifest["alarm"])
+
+
+def validation_interval(schedule: EvalConfig, monitor: MonitorConfig, progress: Progress) -> int:
+    """Return the number of steps from one validation to the next."""
+    steps_per_epoch = progress.steps_per_epoch
+    if monitor.worse == "stop":
+        # Rounded up to whole epochs, a short run on many images would get no validation at which it could stop.
+        steps_per_epoch = 1
+    return schedule.interval(progress.total_steps, steps_per_epoch)
 
 
 def _first_rows(output: Tensor) -> Tensor:

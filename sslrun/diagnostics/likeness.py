@@ -1,12 +1,13 @@
 """Measures, without labels, how much of the starting network's features is left. docs/training.md has the limits.
 
-A good adaptation changes the nearest neighbours about as much as a ruined run does. But it only reorders images that
-were near before, and it keeps its directions.
+A good adaptation replaces most of an image's nearest neighbours too. But the old ones stay near, whereas a ruin
+scatters them and leaves few directions.
 """
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sslrun.diagnostics.leave_one_out import nearest_others
@@ -19,11 +20,19 @@ MOST_IMAGES = 1024
 
 _NEAREST_SHARE = 1 / FEWEST_IMAGES
 _NEAR_SHARE = 0.1
+_SAME_IMAGE = 1 - 1e-6
+"""Features with a higher cosine differ only by rounding."""
 
 _DIRECTIONS_LIMIT = 0.6
 _NEIGHBOURS_LIMIT = 0.7
 _NEIGHBOURS_GONE = 0.3
 """Unrelated features keep `_NEAR_SHARE` of the neighbours by chance."""
+
+
+def distinct_images(start: Tensor) -> Tensor:
+    """Return whether each image is the first with its features. Copies, such as blank tiles, have no real order."""
+    units = F.normalize(start.double(), dim=1)
+    return ~(units @ units.T > _SAME_IMAGE).tril(-1).any(dim=1)
 
 
 def directions_kept(start: Tensor, now: Tensor) -> float:

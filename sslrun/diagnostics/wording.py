@@ -33,7 +33,7 @@ def not_judged(pretrained: bool, lacks_start: bool) -> str:
     if lacks_start:
         cause = "the run has no record of step 0 with these images and settings. `sslrun compare` can score both"
     elif pretrained:
-        cause = f"that takes labels, or monitor.health=true and at least {FEWEST_IMAGES} images in its sample"
+        cause = f"that takes labels, or monitor.health=true and at least {FEWEST_IMAGES} different images in its sample"
     else:
         cause = "that takes labelled validation images, or training labels and monitor.knn_images above 0"
     return f"Not tested against {_start(pretrained)}: {cause}."

@@ -61,6 +61,7 @@ def test_a_run_from_scratch_can_be_worse_but_is_never_stopped():
     assert judgement.summary.startswith("Worse than the untrained network") and not judgement.clearly_worse
 
 
+@pytest.mark.slow
 def test_looking_again_and_again_stops_few_runs_that_have_not_changed(monkeypatch):
     monkeypatch.setattr(judge_module, "write_judgements", lambda *_: None)
     random = np.random.default_rng(0)
@@ -99,6 +100,15 @@ def test_without_labels_other_neighbours_within_a_cluster_are_no_ruin_and_lost_c
         judge(step, results(ruined, FEATURES), 5)
         assert (judge.latest.outcome, judge.latest.clearly_worse) == ("worse", step == 2)
     assert judged(start, results(ruined, FEATURES), pretrained=False).comparisons == []
+
+
+def test_copies_of_one_image_count_once():
+    def with_copies(seed):
+        rounding = 1e-9 * np.random.default_rng(seed).normal(size=(800, 32))
+        return results(np.concatenate([clusters(1), 1 + rounding]), FEATURES)
+
+    _, neighbours = judged(with_copies(1), with_copies(2)).comparisons
+    assert (neighbours.images, neighbours.now) == (201, 1)
 
 
 def test_labels_overrule_the_signs_but_a_few_do_not_hide_them():

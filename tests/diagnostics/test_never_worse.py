@@ -16,6 +16,7 @@ from tests.support.objects import assert_same, config_of
 from tests.support.ruin import HARMLESS, RUINOUS, judgements, write_ruinable
 
 slow = pytest.mark.slow
+full = pytest.mark.full
 
 
 def closing_lines(output):
@@ -79,7 +80,7 @@ def test_the_warning_is_that_of_the_checkpoint_that_is_used(ruined):
     assert warning.startswith("Worse than") and "run.checkpoint" not in warning
 
 
-@pytest.mark.parametrize("engine", ["fsdp", pytest.param("sharded_ddp", marks=slow)])
+@pytest.mark.parametrize("engine", ["fsdp", pytest.param("sharded_ddp", marks=full)])
 def test_the_judgement_is_the_same_on_other_ranks_and_after_a_resume(ruinable, ruined, engine):
     train(*ruinable.validated, RUINOUS, "train.stop_at=1", f"distributed={engine}", "distributed.nproc=3", "run.dir=a")
     Path("a").rename("run")
@@ -88,6 +89,7 @@ def test_the_judgement_is_the_same_on_other_ranks_and_after_a_resume(ruinable, r
     assert_same(read_run(Path("run"), "best").tensors, read_run(ruined[0], "best").tensors)
 
 
+@slow
 def test_it_stops_once_it_is_clearly_worse_until_it_is_told_to_go_on(ruinable, ruined):
     common = [*ruinable.validated, RUINOUS, "run.dir=run"]
     output = train(*common, "monitor.worse=stop", "distributed.nproc=2")
@@ -97,6 +99,12 @@ def test_it_stops_once_it_is_clearly_worse_until_it_is_told_to_go_on(ruinable, r
     assert status_of("run")["step"] == 2
     train(*common)
     assert judgements("run") == judgements(ruined[0])
+
+
+@slow
+def test_a_run_shorter_than_an_epoch_can_stop_too(ruinable):
+    train(*ruinable.validated, RUINOUS, "train.steps=9", "eval.every_steps=null", "monitor.worse=stop", "run.dir=run")
+    assert status_of("run") == {"state": "stopped", "step": 2, "reason": "monitor.worse"}
 
 
 def test_a_harmless_run_is_not_stopped_and_its_export_is_not_warned_of(ruinable):
@@ -120,7 +128,7 @@ def test_without_labels_a_ruin_is_called_out_with_its_doubt(ruinable):
     assert "No sign of ruin" in output and "proves little" in output
 
 
-@slow
+@full
 @pytest.mark.parametrize("kind", ["labelled", "unlabelled"])
 def test_the_judgement_without_validation_images_is_the_same_on_any_ranks(ruinable, kind):
     common = [*getattr(ruinable, kind), RUINOUS]
@@ -130,8 +138,14 @@ def test_the_judgement_without_validation_images_is_the_same_on_any_ranks(ruinab
     assert judgements("run") == judgements("whole") and judgements("run")[-1]["outcome"] == "worse"
 
 
-@slow
-@pytest.mark.parametrize("change", ["eval.k=3", "no record", "damaged record"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param("eval.k=3", marks=slow),
+        pytest.param("no record", marks=full),
+        pytest.param("damaged record", marks=slow),
+    ],
+)
 def test_a_run_whose_start_does_not_compare_continues_and_says_so(ruinable, change):
     common = [*ruinable.validated, RUINOUS, "monitor.health=false", "run.dir=run"]
     train(*common, "train.stop_at=2")
@@ -144,19 +158,20 @@ def test_a_run_whose_start_does_not_compare_continues_and_says_so(ruinable, chan
     assert "Not tested against the starting weights: the run has no record of step 0" in train(*common)
 
 
-@slow
+@full
 @pytest.mark.parametrize(
     ("keys", "need"),
     [
         ("eval.every_steps=0", "eval.every_steps above 0"),
         ("monitor.health=false", "monitor.health=true"),
         ("monitor.health=false monitor.projector=false monitor.neighbours=false", "monitor.health=true"),
-        ("monitor.images=20", "at least 50 images"),
+        ("monitor.images=20", "at least 50 different images"),
     ],
 )
 def test_a_run_that_measures_nothing_says_what_that_takes(ruinable, keys, need):
     output = train(*ruinable.unlabelled, RUINOUS, *keys.split(), "monitor.worse=stop", "run.dir=run")
     (line,) = [line for line in output.splitlines() if line.startswith("Not tested against the starting weights")]
+    assert ("monitor.worse=stop cannot stop this run" in output) == ("monitor.images" not in keys)
     assert need in line and status_of("run")["state"] == "finished"
 
 
@@ -170,10 +185,11 @@ def test_steps_that_run_again_and_a_new_start_keep_no_old_judgement(ruinable, ru
         shutil.rmtree(checkpoint)
     Path("run/status.json").write_text('{"state": "failed", "step": 3}')
     output = train(*ruinable.validated, HARMLESS, "train.stop_at=1", "run.dir=run")
-    assert "Worse" not in output and not Path("run/verdict.json").exists()
+    assert "Not tested against the starting weights yet" in output and not Path("run/verdict.json").exists()
     assert not list(Path("run/checkpoints").glob("earlier-best-*"))
 
 
+@slow
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
@@ -189,8 +205,7 @@ def test_the_advice_names_keys_that_work_and_change_less(ruinable, keys, expecte
     assert config_of(*overrides, *expected.split()).adapt != config.adapt
 
 
-@slow
-@pytest.mark.parametrize("mode", ["last_blocks", "lora"])
+@pytest.mark.parametrize("mode", [pytest.param("last_blocks", marks=full), pytest.param("lora", marks=slow)])
 def test_the_best_checkpoint_at_step_0_of_an_adaptation_is_the_plain_start(ruinable, mode):
     keys = [f"adapt={mode}", "train.stop_at=1", "distributed=fsdp", "distributed.nproc=2"]
     assert f"adapt={mode} trains" in train(*ruinable.validated, *keys, "run.dir=run")

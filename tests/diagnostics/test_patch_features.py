@@ -66,7 +66,9 @@ def test_the_miou_is_that_of_the_verdicts_evaluate_command(ruined):
     assert json.loads(Path("scores.json").read_text())["miou"] == pytest.approx(metrics(folder, "val/miou")[-1][1])
 
 
-@pytest.mark.parametrize("engine", ["fsdp", pytest.param("sharded_ddp", marks=slow)])
+@pytest.mark.parametrize(
+    "engine", [pytest.param("fsdp", marks=slow), pytest.param("sharded_ddp", marks=pytest.mark.full)]
+)
 def test_miou_verdict_and_pictures_are_the_same_on_other_ranks_and_after_a_resume(scenes, ruined, engine):
     train(*scenes, "run.dir=run", "train.stop_at=3", f"distributed={engine}", "distributed.nproc=3")
     train(*scenes, "run.dir=run")

@@ -9,6 +9,7 @@ from sslrun.commands.check.config import CheckResult
 from sslrun.commands.check.data import DataFindings
 from sslrun.commands.check.trial import Measurements
 from sslrun.config.schema import Config
+from sslrun.diagnostics.diagnostics import validation_interval
 from sslrun.engines.config import ENGINES
 from sslrun.runtime.atomic_files import nearest_existing
 from sslrun.runtime.precision import Precision
@@ -59,7 +60,7 @@ class Report:
         if not self.measured.validation_s:
             return 0
         total = self.schedule.total_steps
-        interval = self.config.eval.interval(total, self.schedule.steps_per_epoch)
+        interval = validation_interval(self.config.eval, self.config.monitor, self.schedule)
         return len(range(0, total, interval)) + 1
 
     def _seconds(self) -> tuple[float, float]:

@@ -65,7 +65,7 @@ def build_diagnostics(
     if config.monitor.alarm != "none":
         alarm = CollapseAlarm()
     preprocessing = repr((config.data.size, config.data.mean, config.data.std))
-    return Diagnostics(
+    diagnostics = Diagnostics(
         config=config.monitor,
         schedule=config.eval,
         monitor=SilentMonitor(),
@@ -79,6 +79,12 @@ def build_diagnostics(
         alarm=alarm,
         embedding=method.embedding,
     )
+    if config.monitor.worse == "stop" and not diagnostics.can_judge:
+        log.warning(
+            "monitor.worse=stop cannot stop this run. It needs model.weights, eval.every_steps above 0, and labels, "
+            "masks or monitor.health=true."
+        )
+    return diagnostics
 
 
 def _leave_one_out(config: Config, encoder: Encoder, train: Loader, feature_dim: int) -> LeaveOneOut | None:

@@ -54,9 +54,14 @@ def _judgement(trainer: Trainer) -> Iterator[str]:
     diagnostics = trainer.diagnostics
     if diagnostics.judge.latest:
         yield diagnostics.judge.latest.summary
-    elif diagnostics.judge.pretrained and diagnostics.schedule.every_steps == 0:
+        return
+    if not diagnostics.judge.pretrained:
+        return
+    if diagnostics.schedule.every_steps == 0:
         yield "Not tested against the starting weights: that takes eval.every_steps above 0."
-    elif diagnostics.judge.pretrained and not diagnostics.has_validation_steps:
+    elif diagnostics.can_judge:
+        yield "Not tested against the starting weights yet: that happens at the next validation step."
+    else:
         yield not_judged(pretrained=True, lacks_start=False)
 
 
@@ -90,7 +95,7 @@ def _alarm_state(trainer: Trainer) -> Iterator[str]:
         yield f"The collapse alarm rang at step {alarm.fired_at}, and the features have recovered since."
     elif len(trainer.monitor.series("health/alarm")) > PATIENCE:
         yield "The collapse alarm did not ring."
-    else:
+    elif trainer.progress.step < earliest_alarm(trainer.diagnostics.config.alarm_every):
         yield _too_short_for_the_alarm(trainer)
 
 
