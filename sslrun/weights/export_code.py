@@ -79,7 +79,7 @@ def equivalent_in(library: str, network: Network) -> Equivalent:
             _without_classifier(backbone),
         ]
     if backbone.small_stem:
-        padding, _ = cast(nn.Conv2d, backbone.plain().conv1).padding
+        padding = cast(nn.Conv2d, backbone.plain().conv1).padding[0]
         lines += [
             f"model.conv1 = torch.nn.Conv2d(3, 64, 3, padding={padding}, bias=False)",
             "model.maxpool = torch.nn.Identity()",

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sslrun.models.config import LibraryConfig, ModelConfig
 from sslrun.models.libraries import TimmBackbone
+from sslrun.models.registry import MODEL_CONFIGS
 from sslrun.models.vit import VisionTransformer
 from sslrun.weights.export_vit import ViT, vit_in_timm
 from sslrun.weights.network import Network
@@ -79,6 +80,8 @@ class TransformersModel(NamedTuple):
 
 def in_transformers(network: Network) -> TransformersModel | None:
     """Return the network as a native class, else in the wrapper around timm, or None if neither can hold it."""
+    if network.model.name not in MODEL_CONFIGS:  # A user's class may compute anything, whichever it extends.
+        return None
     if isinstance(network.backbone, VisionTransformer):
         return _native_vit(ViT(network)) or _wrapped_vit(network)
     plain = network.backbone.plain()

@@ -1,5 +1,6 @@
 """Each kind of network, exported for transformers and each ViT for the other formats, loads there and reads back."""
 
+import dataclasses
 import json
 import os
 import runpy
@@ -14,10 +15,12 @@ from PIL import Image
 
 import sslrun
 from sslrun.errors import RunError, UserError
-from sslrun.models.config import ConvNetConfig, LibraryConfig, ResNetConfig, ViTConfig
+from sslrun.models.config import ConvNetConfig, LibraryConfig, ModelConfig, ResNetConfig, ViTConfig
+from sslrun.models.vit import VisionTransformer
 from sslrun.weights import transformers_folder
 from sslrun.weights.config import ExportConfig, NetworkChoice, NetworkRunConfig
 from sslrun.weights.export import export
+from sslrun.weights.export_code import formats_of
 from sslrun.weights.network import load_network
 from tests.support.commands import Command, refused
 from tests.support.images import texture, write_image
@@ -158,6 +161,16 @@ def test_a_network_that_transformers_cannot_hold_is_refused(model, expected):
     with pytest.raises(UserError, match=expected):
         export(trained(model), ExportConfig(os.path.abspath("model"), "transformers"))
     assert not os.listdir()
+
+
+class OwnViT(VisionTransformer):
+    Config = ViTConfig
+
+
+def test_a_users_subclass_is_not_taken_for_the_class_it_extends():
+    network = trained(vit())
+    own = dataclasses.replace(network, backbone=OwnViT(network.model, SIZE), model=ModelConfig("lab.OwnViT"))
+    assert formats_of(own) == ["onnx"]
 
 
 def test_no_file_of_the_user_is_replaced():

@@ -96,7 +96,8 @@ def _row_of_start(run: Row, scorer: _Scorer) -> Row:
     config = stored_config(checkpoint)
     if config is None:
         return {"model": label, "error": f"The run has gone on, and removed {checkpoint.name}.\nCompare again."}
-    model = config["model"]
+    # The row has the stem and the patch size that the run was built with, which another data.size must not change.
+    model = run["config"]["model"] | {"weights": config["model"].get("weights")}
     data = {key: run["config"]["data"][key] for key in ("size", "mean", "std")}
     seed = 0 if model.get("weights") else config["seed"]
     row = scorer.row(Entry(label, model, data, seed=seed, is_final=True))

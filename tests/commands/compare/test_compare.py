@@ -17,8 +17,9 @@ from sslrun.commands.compare.rows import finished_rows
 from sslrun.config.path_lists import with_quoted_items
 from sslrun.evaluation.headline import IMAGE_SCORES, TOP1
 from sslrun.models.convnet import ConvNet
-from tests.support.commands import TINY, Command, checkpoints, free_port, metrics, refused, train
+from tests.support.commands import SMALL, TINY, Command, checkpoints, free_port, metrics, refused, train
 from tests.support.masks import write_scenes
+from tests.support.methods import small
 from tests.support.ranks import wait_for
 
 UNTRAINED = "{name:convnet,width:2,size:16}"
@@ -86,6 +87,7 @@ def test_a_run_its_export_and_its_start_on_the_runs_own_images(run, images):
     assert f"{of_run['top1']:.2f} +- {of_run['standard_error']:.2f}" in output and "its start, untrained" in output
 
 
+@pytest.mark.slow
 def test_the_start_of_a_run_from_weights_is_those_weights(run, images):
     Command("export", f"run.dir={run}", "out=w.pt").wait()
     train(*images, *TINY, "model=convnet", "model.weights=w.pt", "train.steps=1", "run.dir=b")
@@ -96,7 +98,7 @@ def test_the_start_of_a_run_from_weights_is_those_weights(run, images):
     assert "w.pt is newer than the run's checkpoint" in compare(["b"])[1]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_default_protocol_follows_the_images(images):
     labelled = images[1]
     assert compare([UNTRAINED], labelled)[0][0]["protocol"] == "retrieval"
@@ -105,6 +107,13 @@ def test_the_default_protocol_follows_the_images(images):
     assert compare([UNTRAINED], *scenes)[0][0]["protocol"] == "segmentation"
     for_both = refused(f"compare.models=[{UNTRAINED},{UNTRAINED}]", labelled, "eval=knn", command="compare")
     assert for_both.startswith("error: eval=knn needs labelled validation images")
+
+
+@pytest.mark.full
+def test_the_start_keeps_the_runs_patches_at_another_size(images):
+    train(*images, *SMALL, *small("simclr", vit=True), "model.patch_size=null", "train.steps=1", "run.dir=vit")
+    (row,), _ = compare(["vit"], "data.size=48")
+    assert row["start"]["size"] == 48 and row["start"]["parameters"] == row["parameters"]
 
 
 def failing_by_width():
@@ -205,7 +214,7 @@ PROTOCOLS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", PROTOCOLS)
 def test_each_protocol_on_two_ranks_scores_as_evaluate_does(run, name):
     key, more = PROTOCOLS[name]
@@ -219,6 +228,7 @@ def test_each_protocol_on_two_ranks_scores_as_evaluate_does(run, name):
     assert (row["standard_error"] is None) == (name == "health")
 
 
+@pytest.mark.slow
 def test_a_pattern_the_best_checkpoint_and_the_default_file(run):
     shutil.copytree(run, "sweep/0")
     shutil.copytree(checkpoints(run)[-1], "sweep/1")
@@ -230,6 +240,7 @@ def test_a_pattern_the_best_checkpoint_and_the_default_file(run):
     assert "/best/" in rows[0]["config"]["model"]["weights"]
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_whole_comparison(images):
     def wait_in_the_second():
         forward = ConvNet.forward
