@@ -170,11 +170,7 @@ class _ViTAnchor(Anchor):
 
 
 def _outputs_of(vit: VisionTransformer, tokens: Tensor) -> Encoded:
-    tokens = vit.norm(tokens)
-    patches = tokens[:, vit._leading :]
-    if vit._config.pooling == "mean":
-        return Encoded(patches.mean(dim=1), patches)
-    return Encoded(tokens[:, 0], patches)
+    return Encoded(*vit.outputs_of(tokens))
 
 
 def attach_anchor(config: AdaptConfig, method: Method, blocks: int) -> None:

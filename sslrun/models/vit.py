@@ -147,12 +147,16 @@ class VisionTransformer(Backbone):
         embedded = [self._embed(images, keys, visible, replace)]
         embedded += [self._embed(other_images, other_keys) for other_images, other_keys in others]
         transformed = self._transform(embedded, [False] + [self._needs_class_only] * len(others))
-        tokens = self.norm(transformed[0])
-        other_features = [self._feature(other) for other in transformed[1:]]
+        features, patches = self.outputs_of(transformed[0])
+        return features, patches, [self._feature(other) for other in transformed[1:]]
+
+    def outputs_of(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features [n, width] and the patch tokens [n, patches, width] of what leaves the last block."""
+        tokens = self.norm(tokens)
         patches = tokens[:, self._leading :]
         if self._config.pooling == "mean":
-            return patches.mean(dim=1), patches, other_features
-        return tokens[:, 0], patches, other_features
+            return patches.mean(dim=1), patches
+        return tokens[:, 0], patches
 
     def units(self) -> list[nn.Module]:
         return list(self.blocks)
@@ -164,7 +168,7 @@ class VisionTransformer(Backbone):
     def _feature(self, tokens: Tensor) -> Tensor:
         """Return the feature [n, width] of the tokens that leave the last block."""
         if self._config.pooling == "mean":
-            return self.norm(tokens[:, self._leading :]).mean(dim=1)
+            return self.outputs_of(tokens)[0]
         return self.norm(tokens[:, 0])
 
     def _embed(

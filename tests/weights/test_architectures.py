@@ -192,11 +192,37 @@ RESNET_FILES = {
 @pytest.mark.parametrize("layout", RESNET_FILES)
 def test_resnets_of_other_programs(layout):
     theirs = shaken(small_resnet())
-    torch.save(RESNET_FILES[layout](theirs), "w.ckpt")
+    torch.save(RESNET_FILES[layout](theirs), "w.ckpt", _use_new_zipfile_serialization=layout != "SimSiam")
     assert_same(opened("w.ckpt", size=32).backbone(IMAGES), theirs(IMAGES))
 
 
-@pytest.mark.parametrize(("layout", "padding"), [("solo-learn", 2), ("lightly", 1)])
+@pytest.mark.full
+def test_a_checkpoint_that_lightning_wrote():
+    import pytorch_lightning
+    from lightly.loss import NTXentLoss
+    from lightly.models.modules import SimCLRProjectionHead
+
+    class SimCLR(pytorch_lightning.LightningModule):
+        def __init__(self, lr=0.01):
+            super().__init__()
+            self.save_hyperparameters()
+            self.backbone = children(torchvision.models.resnet18())
+            self.projection_head = SimCLRProjectionHead(512, 8, 8)
+
+        def training_step(self, images, _):
+            return NTXentLoss()(*(self.projection_head(self.backbone(view).flatten(1)) for view in (images, -images)))
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), self.hparams.lr)
+            return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1])]
+
+    theirs = SimCLR()
+    pytorch_lightning.Trainer(max_epochs=1, logger=False, accelerator="cpu").fit(theirs, [IMAGES])
+    (checkpoint,) = Path("checkpoints").iterdir()
+    assert_same(opened(checkpoint, size=32).backbone(IMAGES), theirs.eval().backbone(IMAGES).flatten(1))
+
+
+@pytest.mark.parametrize(("layout", "padding"), [("solo-learn", 2), full("lightly", 1)])
 def test_stems_for_cifar(layout, padding):
     theirs = torchvision.models.resnet18()
     theirs.conv1 = nn.Conv2d(3, 64, 3, padding=padding, bias=False)

@@ -261,6 +261,7 @@ def test_student_and_teacher_start_from_the_weights_on_every_rank(images):
     torch.save(state, name := "my weights (1), final=yes.pt")
     arguments = [*images, *SMALL, "model.width=4", "loss=probe", "train.steps=1", "optim.lr=0", "eval.every_steps=0"]
     arguments += ["distributed=fsdp", "distributed.nproc=2", f"model.weights={name}", "run.dir=run", *CONFIG_DIR]
+    arguments += ["adapt=none"]
     assert f"{name}: 24 tensors" in train(*arguments)
     kernels = {key: value for key, value in saved_state("run").items() if key.endswith("layers.3.conv.weight")}
     assert len(kernels) == 2 and all(torch.equal(value, state["layers.3.conv.weight"]) for value in kernels.values())
