@@ -21,8 +21,10 @@ from sslrun.methods.registry import METHODS
 from sslrun.seeding import derive
 from tests.support.commands import SMALL, TINY, Command, difference, free_port, metrics, train
 from tests.support.images import texture
+from tests.support.masks import write_scenes
 from tests.support.methods import small
 from tests.support.objects import config_of, started_learner
+from tests.support.starts import start
 
 ENGINES = ["ddp", "sharded_ddp", "fsdp"]
 EXACT = ["train.precision=fp64", "train.steps=6", "data.workers=1"]
@@ -71,8 +73,8 @@ def on_two_ranks(*arguments):
         return Command(*arguments, "distributed.nproc=2").wait()
     # NCCL refuses two ranks on one GPU of one host.
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NCCL_NET": "Socket"}
-    start = functools.partial(Command, *arguments)
-    first, second = (start(env=env | {"RANK": rank, "NCCL_HOSTID": f"host{rank}"}) for rank in "01")
+    rank_of = functools.partial(Command, *arguments)
+    first, second = (rank_of(env=env | {"RANK": rank, "NCCL_HOSTID": f"host{rank}"}) for rank in "01")
     with second:
         return first.wait() + second.wait()
 
@@ -104,6 +106,18 @@ def test_engine_options_equal_the_cpu(images, with_gpus, options):
     common = [*images, *SMALL, *small("simclr", vit=True), *EXACT]
     train(*common, "run.dir=cpu")
     with_gpus(on_two_ranks, "train", *common, *options.split(), "run.dir=gpu")
+    assert_same_run("gpu", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("network", "mode", "engine"),
+    [("vit", "lora", "fsdp"), ("vit", "last_blocks", "ddp"), ("convnet", "full", "sharded_ddp")],
+)
+def test_an_adaptation_on_two_ranks_equals_the_cpu(images, with_gpus, network, mode, engine):
+    common = [*images, *SMALL, *start(network, "dino"), *EXACT, f"adapt={mode}", "adapt.head_warmup_fraction=0.5"]
+    common += ["views.vertical_flip_p=0.5", "views.quarter_turn_p=0.5", "optim.eps=1e-4"]
+    train(*common, "run.dir=cpu")
+    with_gpus(on_two_ranks, "train", *common, f"distributed={engine}", "run.dir=gpu")
     assert_same_run("gpu", "cpu")
 
 
@@ -145,6 +159,16 @@ def test_evaluation_agrees_with_the_cpu(images, with_gpus, protocol):
     Command(*common, "out=cpu.json").wait()
     with_gpus(alone, *common, "out=gpu.json")
     assert scores("cpu.json") and scores("gpu.json") == pytest.approx(scores("cpu.json"), rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize("head", ["knn", "linear"])
+def test_segmentation_on_two_ranks_agrees_with_the_cpu(with_gpus, head):
+    common = ["evaluate", *write_scenes("scenes"), "model=convnet", "model.width=4", "data.size=32"]
+    common += ["eval=segmentation", f"eval.head={head}", "data.workers=1", "train.precision=fp64"]
+    Command(*common, "out=cpu.json").wait()
+    with_gpus(on_two_ranks, *common, "out=gpu.json")
+    cpu, gpu = (json.loads(Path(f"{name}.json").read_text()) for name in ("cpu", "gpu"))
+    assert gpu["miou"] == pytest.approx(cpu["miou"], abs=0.1)
 
 
 def scores(path):

@@ -1,0 +1,61 @@
+"""Which keys an adaptation sets, and which it leaves to the user."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+import yaml
+
+import sslrun
+from sslrun.config.compose import compose_config
+from tests.support.commands import SMALL, status_of, train
+from tests.support.starts import start
+
+FOLDER = ["data=folder", "data.path=photos", "data.size=16"]
+
+
+def adapting(*overrides):
+    *_, weights = start("convnet")
+    return compose_config(*FOLDER, "model=convnet", "model.width=4", weights, *overrides)
+
+
+@pytest.mark.parametrize("keys", ["adapt=none", "loss=supervised"])
+def test_these_keep_the_defaults_for_random_weights(keys):
+    config = adapting(keys)
+    from_scratch = compose_config(*FOLDER, keys)
+    assert config.adapt.name == from_scratch.adapt.name == "none"
+    assert dataclasses.replace(config, model=None, run=None) == dataclasses.replace(from_scratch, model=None, run=None)
+
+
+def test_a_typed_key_wins_even_if_it_has_the_methods_default():
+    assert (adapting().optim.weight_decay, adapting().train.batch_size) == (0, 32)
+    config = adapting("optim.weight_decay=0.05", "train.batch_size=256", "train.epochs=100", "loss.hidden_dim=512")
+    assert (config.optim.weight_decay, config.train.batch_size, config.loss.projector) == (0.05, 256, True)
+    assert config.adapt.bounded_steps(7) == 7
+
+
+def test_a_chosen_optimizer_keeps_its_rate():
+    assert adapting("optim=sgd", "train.batch_size=256").optim == compose_config("optim=sgd").optim
+
+
+def test_a_recipes_keys_win_in_a_sweep_too(images):
+    Path("mine/recipe").mkdir(parents=True)
+    Path("mine/recipe/decay.yaml").write_text("# @package _global_\noptim:\n  weight_decay: 0.05\n")
+    keys = [*images, *SMALL, *start("convnet"), "train.steps=1", "eval.every_steps=0", "recipe=decay"]
+    output = train(*keys, "adapt=auto,none", "run.dir=sweep", "--multirun", "--config-dir", "mine")
+    adapted, plain = (yaml.safe_load(Path(f"sweep/{job}/config.yaml").read_text()) for job in (0, 1))
+    assert adapted["optim"]["weight_decay"] == 0.05 and adapted["optim"]["lr"] < plain["optim"]["lr"] / 5
+    assert output.count("adapt=last_blocks trains the last ") == 1
+
+
+def test_a_call_from_python_adapts_and_its_keys_win(images):
+    keys = [*images, *SMALL, *start("convnet"), "eval.every_steps=0", "run.dir=run"]
+    run = sslrun.train(*keys, config={"adapt": "lora", "optim": {"weight_decay": 0.05}, "train": {"steps": 1}})
+    stored = yaml.safe_load((run.dir / "config.yaml").read_text())
+    assert (stored["adapt"]["name"], stored["optim"]["weight_decay"]) == ("lora", 0.05)
+
+
+@pytest.mark.parametrize(("bound", "steps"), [("adapt.least_steps=61", 61), ("adapt.most_steps=3", 3)])
+def test_the_schedule_is_bounded_for_few_and_for_many_images(images, bound, steps):
+    train(*images, *SMALL, *start("convnet"), bound, "eval.every_steps=0", "run.dir=run")
+    assert status_of("run") == {"state": "finished", "step": steps, "reason": None}
