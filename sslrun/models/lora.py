@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sslrun.runtime import comm
+
 _A = "lora_a"
 _B = "lora_b"
 
@@ -15,7 +17,6 @@ _B = "lora_b"
 class LoRA(nn.Module):
     """A layer with an adapter. It keeps its own tensors under their names, so the network stays the same network."""
 
-    weight: nn.Parameter
     lora_a: nn.Parameter
     """A is [rank, inputs], and for a convolution [rank, inputs, height, width]."""
     lora_b: nn.Parameter
@@ -85,21 +86,35 @@ def acting_parameters(root: nn.Module) -> list[Tensor]:
 
     Of parameters that FSDP has split by rows, the result has the same rows. All ranks call this together.
     """
-    adapters: set[int] = set()
-    merged = {}
-    for layer in root.modules():
-        if isinstance(layer, LoRA):
-            adapters |= {id(layer.lora_a), id(layer.lora_b)}
-            merged[id(layer.weight)] = _acting_weight(layer)
+    layers: list[Any] = [layer for layer in root.modules() if isinstance(layer, LoRA)]
+    if not layers:
+        return list(root.parameters())
+    if type(layers[0].weight) is nn.Parameter:
+        acting = [merged_weight(layer.weight, layer.lora_a, layer.lora_b, layer.lora_scale) for layer in layers]
+    else:
+        acting = _merged_shards(layers)
+    merged = {id(layer.weight): weight for layer, weight in zip(layers, acting, strict=True)}
+    adapters = {id(weight) for layer in layers for weight in (layer.lora_a, layer.lora_b)}
     return [merged.get(id(weight), weight) for weight in root.parameters() if id(weight) not in adapters]
 
 
-def _acting_weight(layer: Any) -> Tensor:
-    if type(layer.weight) is nn.Parameter:
-        return merged_weight(layer.weight, layer.lora_a, layer.lora_b, layer.lora_scale)
+def _merged_shards(layers: list[Any]) -> list[Tensor]:
+    """Return the merged weights of layers whose tensors FSDP has split. Each row of one needs the whole of its A."""
+    merged = []
+    for layer, a in zip(layers, _gathered([layer.lora_a for layer in layers]), strict=True):
+        weight: Any = torch.empty_like(layer.weight)
+        weight.to_local().copy_(merged_weight(layer.weight.to_local(), a, layer.lora_b.to_local(), layer.lora_scale))
+        merged.append(weight)
+    return merged
+
+
+def _gathered(matrices: list[Any]) -> list[Tensor]:
+    """Return all rows of split matrices that have equally many, with one collective."""
+    mesh = matrices[0].device_mesh
+    group = mesh.get_group("shard")
+    count = len(matrices[0])
+    rows = torch.cat([matrix.to_local().flatten(1) for matrix in matrices], dim=1)
+    padded = F.pad(rows, (0, 0, 0, math.ceil(count / group.size()) - len(rows)))
     # With offload the rows lie on the host, and only the device can gather them.
-    rows = layer.weight.to_local()
-    a = layer.lora_a.to(layer.weight.device_mesh.device_type).full_tensor().to(rows.device)
-    result = torch.empty_like(layer.weight)
-    result.to_local().copy_(merged_weight(rows, a, layer.lora_b.to_local(), layer.lora_scale))
-    return result
+    whole = comm.stack(padded.to(mesh.device_type), group).flatten(0, 1)[:count].to(rows.device)
+    return list(whole.split([math.prod(matrix.shape[1:]) for matrix in matrices], dim=1))

@@ -9,6 +9,7 @@ from sslrun.models.backbone import Backbone, maps_of_stages
 from sslrun.models.config import ResNetConfig
 
 _LAYOUTS = {"resnet18": (resnet.BasicBlock, [2, 2, 2, 2]), "resnet50": (resnet.Bottleneck, [3, 4, 6, 3])}
+_STAGES = (("conv1", "bn1", "relu"), ("maxpool", "layer1"), ("layer2",), ("layer3",), ("layer4",))
 
 
 class ResNet(resnet.ResNet, Backbone):
@@ -27,9 +28,8 @@ class ResNet(resnet.ResNet, Backbone):
 
     def feature_maps(self, images: Tensor, layers: Sequence[int] | None = None) -> list[Tensor]:
         """The layers are the stem and the four stages, as in timm."""
-        stem = nn.Sequential(self.conv1, self.bn1, self.relu)
-        first_stage = nn.Sequential(self.maxpool, self.layer1)
-        return maps_of_stages([stem, first_stage, self.layer2, self.layer3, self.layer4], images, layers)
+        stages = [nn.Sequential(*map(self.get_submodule, names)) for names in _STAGES]
+        return maps_of_stages(stages, images, layers)
 
     def units(self) -> list[nn.Module]:
         return [block for stage in range(1, 5) for block in self.get_submodule(f"layer{stage}").children()]

@@ -35,7 +35,7 @@ def test_a_typed_key_wins_even_if_it_has_the_methods_default():
 
 
 def test_a_chosen_optimizer_keeps_its_rate():
-    assert adapting("optim=sgd", "train.batch_size=256").optim == compose_config("optim=sgd").optim
+    assert adapting("optim=sgd", "train.batch_size=256").optim == compose_config(*FOLDER, "optim=sgd").optim
 
 
 def test_a_recipes_keys_win_in_a_sweep_too(images):
