@@ -16,6 +16,8 @@ BENCHMARKS = {
     "estimates": "the estimates of `sslrun check` against real runs",
     "knn": "kNN beside scikit-learn",
     "methods": "every method on CIFAR-10",
+    "adapting": "published networks before and after they adapt to EuroSAT, CIFAR-10 and CamVid",
+    "frozen": "the time and the memory that frozen blocks save in a step",
 }
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 import json
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
 
 import sslrun
 
 _CIFAR_IMAGES_OF_A_CLASS = 500
-_MASKED_SIDE = 168
 _ONLY_THE_SCORE = (
     "eval.every_steps=1000000",
     "checkpoint.best=none",
@@ -17,16 +17,23 @@ _ONLY_THE_SCORE = (
     "monitor.projector=false",
     "monitor.neighbours=false",
     "train.log_every=100",
+    "eval.mask_images=1000",
+    "eval.patch_bank_size=100000",
+    "data.workers=0",
 )
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     images: str
     """One of eurosat, cifar10 and camvid."""
     weights: str
     size: int
     overrides: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """Return a file name that no other trial has."""
+        return quote(",".join([self.images, Path(self.weights).name, str(self.size), *self.overrides]), safe=",=")
 
 
 def link_images(data: Path, folder: Path, held_out: bool) -> None:
@@ -65,22 +72,26 @@ def _link(files: Iterable[Path], folder: Path) -> None:
 
 def run_trial(trial: Trial, folder: Path) -> dict[str, float]:
     """Return the run's last metrics, with its score as `start` and `end`: mIoU on CamVid, and else kNN accuracy."""
-    images = folder / trial.images
-    network = [f"model.weights={trial.weights}"]
     with tempfile.TemporaryDirectory() as run_dir:
-        keys = [*network, f"data.size={trial.size}", f"run.dir={run_dir}", "data=folder", *_ONLY_THE_SCORE]
-        if trial.images == "camvid":
-            run = sslrun.train(*keys, f"data.path={images / 'train/images'}", *trial.overrides)
-            return run.metrics | {"start": _miou(network, images), "end": _miou([f"run.dir={run_dir}"], images)}
-        run = sslrun.train(*keys, f"data.path={images / 'train'}", f"data.val_path={images / 'val'}", *trial.overrides)
+        keys = [*_images_and_size(trial, folder), f"model.weights={trial.weights}", f"run.dir={run_dir}"]
+        run = sslrun.train(*keys, *_ONLY_THE_SCORE, *trial.overrides)
+        metric = "val/miou" if trial.images == "camvid" else "val/knn_top1"
         rows = map(json.loads, (run.dir / "metrics.jsonl").read_text().splitlines())
-        scores = [row["val/knn_top1"] for row in rows if "val/knn_top1" in row]
+        scores = [row[metric] for row in rows if metric in row]
         return run.metrics | {"start": scores[0], "end": scores[-1]}
 
 
-def _miou(network: list[str], images: Path) -> float:
-    keys = [f"data.path={images / 'train/images'}", f"data.masks={images / 'train/masks'}"]
-    keys += [f"data.val_path={images / 'val/images'}", f"data.val_masks={images / 'val/masks'}"]
+def frozen_score(trial: Trial, folder: Path) -> float:
+    """Return the score of the trial's weights as they are."""
+    protocol, key = ("segmentation", "miou") if trial.images == "camvid" else ("knn", "top1")
     with tempfile.TemporaryDirectory() as scratch:
-        keys += [f"data.size={_MASKED_SIDE}", "data.workers=0", f"out={scratch}/scores.json"]
-        return sslrun.evaluate(*network, "eval=segmentation", *keys)["miou"]
+        keys = [*_images_and_size(trial, folder), f"model.weights={trial.weights}", f"out={scratch}/scores.json"]
+        return sslrun.evaluate(*keys, f"eval={protocol}")[key]
+
+
+def _images_and_size(trial: Trial, folder: Path) -> list[str]:
+    paths = {"path": "train", "val_path": "val"}
+    if trial.images == "camvid":
+        paths = {"path": "train/images", "val_path": "val/images", "masks": "train/masks", "val_masks": "val/masks"}
+    keys = [f"data.{key}={folder / trial.images / path}" for key, path in paths.items()]
+    return ["data=folder", *keys, f"data.size={trial.size}"]
