@@ -4,48 +4,42 @@ Finished trials in --out are kept, so the command can be stopped and started aga
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
-import time
+import statistics
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 
 from sslrun.runtime.hardware import cores
-from tools.benchmarks.adapting_trials import Trial, frozen_score, link_images, run_trial
+from tools.benchmarks.adapting_trials import Trial, link_images, score_of
 from tools.benchmarks.report import best_device, print_machine, print_table
 
 _METHODS = ("simclr", "byol", "vicreg", "dino", "dinov2")
-_LABELLED = ("eurosat", "cifar10")
 _SEEDS = (0, 1, 2)
 _PUBLISHED_SIZE = 224
 
 Result = dict[str, float]
 
 
-def trials_of(part: str, vit: str, resnet: str) -> list[Trial]:
+def trials_of(part: str, options: argparse.Namespace) -> list[Trial]:
+    vit = options.vit
     if part == "default":
-        sized = [(vit, 56), (vit, 112), (resnet, 64)]
-        return [Trial(images, weights, size) for weights, size in sized for images in _LABELLED]
+        return [Trial("eurosat", vit, 56), Trial("eurosat", options.resnet, 64)]
     if part == "methods":
-        return [
-            Trial(images, vit, size, (f"loss={method}",))
-            for size in (56, 112)
-            for images in _LABELLED
-            for method in _METHODS[1:]
-        ]
+        sized = itertools.product(options.sizes, ("eurosat", "cifar10"), _METHODS)
+        return [Trial(images, vit, size, (f"loss={method}",)) for size, images, method in sized]
     if part == "modes":
         modes = ("adapt=lora", "adapt=full", "adapt=none train.batch_size=32")
-        return [Trial(images, vit, 56, tuple(mode.split())) for images in _LABELLED for mode in modes]
-    return [Trial("camvid", vit, 168)]
+        return [Trial("eurosat", vit, 56, tuple(mode.split())) for mode in modes]
+    return [Trial("camvid", vit, 168, ("loss=simclr",))]
 
 
 def _kept(path: Path, trial: Trial, images: Path) -> Result:
-    """Return the trial's result from `path`, and run it first if that is missing. Without keys it trains nothing."""
+    """Return the trial's result from `path`, and run it first if that is missing."""
     if not path.exists():
-        start = time.monotonic()
-        result = run_trial(trial, images) if trial.overrides else {"start": frozen_score(trial, images)}
-        path.write_text(json.dumps(result | {"minutes": (time.monotonic() - start) / 60}))
+        path.write_text(json.dumps(score_of(trial, images)))
     return json.loads(path.read_text())
 
 
@@ -57,6 +51,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--held-out", action="store_true", help="Score a slice of the training images, for choosing.")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="The groups of rows.")
     parser.add_argument("--steps", type=int, default=300, help="The length of each training.")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[56, 112], help="The pixels for each method.")
     parser.add_argument("--vit", default="hf://facebook/dinov2-small", help="The ViT's weights.")
     parser.add_argument("--resnet", default="hf://timm/resnet18.a1_in1k", help="The convnet's weights.")
     parser.add_argument("--jobs", type=int, default=1, help="The number of trials at a time.")
@@ -82,28 +77,31 @@ def main() -> None:
 
         rows = []
         for part in options.parts:
-            for trial in trials_of(part, options.vit, options.resnet):
+            for trial in trials_of(part, options):
                 keys = (*trial.overrides, f"train.steps={options.steps}", *options.overrides)
-                seeds = _SEEDS if not trial.overrides else _SEEDS[:1]
-                runs = [begin(trial._replace(overrides=(*keys, f"seed={seed}"))) for seed in seeds]
-                frozen = begin(Trial(trial.images, trial.weights, _PUBLISHED_SIZE))
-                rows.append((trial, runs, frozen))
+                seeds = _SEEDS if part == "default" else _SEEDS[:1]
+                start = begin(trial._replace(overrides=()))
+                ends = [begin(trial._replace(overrides=(*keys, f"seed={seed}"))) for seed in seeds]
+                rows.append((trial, start, ends))
+                if part == "default":
+                    frozen = trial._replace(size=_PUBLISHED_SIZE)
+                    rows.append((frozen, begin(frozen), []))
         print_table(
-            ["network", "images", "pixels", "keys", "start", "end", "change", "frozen at 224", "minutes"],
-            (_row(trial, [run.result() for run in runs], frozen.result()) for trial, runs, frozen in rows),
+            ["network", "images", "pixels", "keys", "start", "end", "change", "minutes"],
+            (_row(trial, start.result(), [end.result() for end in ends]) for trial, start, ends in rows),
         )
 
 
-def _row(trial: Trial, runs: list[Result], frozen: Result) -> list[object]:
-    changes = [run["end"] - run["start"] for run in runs]
+def _row(trial: Trial, start: Result, ends: list[Result]) -> list[object]:
+    network = [Path(trial.weights).name, trial.images, trial.size]
+    if not ends:
+        return [*network, "frozen", f"{start['score']:.1f}", "", "", ""]
+    scores = [end["score"] for end in ends]
     return [
-        Path(trial.weights).name,
-        trial.images,
-        trial.size,
-        " ".join(f"`{key}`" for key in trial.overrides),
-        f"{runs[0]['start']:.1f}",
-        ", ".join(f"{run['end']:.1f}" for run in runs),
-        f"{sum(changes) / len(changes):+.1f}",
-        f"{frozen['start']:.1f}",
-        f"{runs[0]['minutes']:.1f}",
+        *network,
+        " ".join(f"`{key}`" for key in trial.overrides) or "none",
+        f"{start['score']:.1f}",
+        ", ".join(f"{score:.1f}" for score in scores),
+        f"{statistics.mean(scores) - start['score']:+.1f}",
+        f"{max(end['minutes'] for end in ends):.0f}",
     ]

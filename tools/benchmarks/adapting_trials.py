@@ -1,7 +1,7 @@
-"""Runs one adaptation on real images, and scores the network before and after it."""
+"""Runs one adaptation on real images, and scores the network that it ends with."""
 
-import json
 import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -9,18 +9,9 @@ from urllib.parse import quote
 
 import sslrun
 
-_CIFAR_IMAGES_OF_A_CLASS = 500
-_ONLY_THE_SCORE = (
-    "eval.every_steps=1000000",
-    "checkpoint.best=none",
-    "monitor.probe=false",
-    "monitor.projector=false",
-    "monitor.neighbours=false",
-    "train.log_every=100",
-    "eval.mask_images=1000",
-    "eval.patch_bank_size=100000",
-    "data.workers=0",
-)
+_CIFAR_TRAIN_OF_A_CLASS = 300
+_CIFAR_VAL_OF_A_CLASS = 200
+_ONLY_TRAINING = ("eval.every_steps=0", "monitor.probe=false", "train.log_every=50", "data.workers=0")
 
 
 class Trial(NamedTuple):
@@ -50,9 +41,9 @@ def link_images(data: Path, folder: Path, held_out: bool) -> None:
         train = sorted(source.iterdir())
         val = sorted((data / "cifar10/test" / source.name).iterdir())
         if held_out:
-            val = train[_CIFAR_IMAGES_OF_A_CLASS:]
-        _link(train[:_CIFAR_IMAGES_OF_A_CLASS], folder / "cifar10/train" / source.name)
-        _link(val[:_CIFAR_IMAGES_OF_A_CLASS], folder / "cifar10/val" / source.name)
+            val = train[_CIFAR_TRAIN_OF_A_CLASS:]
+        _link(train[:_CIFAR_TRAIN_OF_A_CLASS], folder / "cifar10/train" / source.name)
+        _link(val[:_CIFAR_VAL_OF_A_CLASS], folder / "cifar10/val" / source.name)
     for kind in ("images", "masks"):
         train = sorted(data.glob(f"camvid/train/{kind}/*"))
         val = sorted(data.glob(f"camvid/val/{kind}/*"))
@@ -70,28 +61,30 @@ def _link(files: Iterable[Path], folder: Path) -> None:
         (folder / path.name).symlink_to(path.resolve())
 
 
-def run_trial(trial: Trial, folder: Path) -> dict[str, float]:
-    """Return the run's last metrics, with its score as `start` and `end`: mIoU on CamVid, and else kNN accuracy."""
+def score_of(trial: Trial, folder: Path) -> dict[str, float]:
+    """Return the score of the run's last checkpoint, and the minutes of its training. Without keys there is no run."""
+    weights = f"model.weights={trial.weights}"
+    if not trial.overrides:
+        return {"score": _score(trial, folder, weights)}
     with tempfile.TemporaryDirectory() as run_dir:
-        keys = [*_images_and_size(trial, folder), f"model.weights={trial.weights}", f"run.dir={run_dir}"]
-        run = sslrun.train(*keys, *_ONLY_THE_SCORE, *trial.overrides)
-        metric = "val/miou" if trial.images == "camvid" else "val/knn_top1"
-        rows = map(json.loads, (run.dir / "metrics.jsonl").read_text().splitlines())
-        scores = [row[metric] for row in rows if metric in row]
-        return run.metrics | {"start": scores[0], "end": scores[-1]}
+        start = time.monotonic()
+        train_path, *_ = _paths(trial, folder)
+        keys = ["data=folder", train_path, f"data.size={trial.size}", *_ONLY_TRAINING, *trial.overrides]
+        sslrun.train(weights, f"run.dir={run_dir}", *keys)
+        minutes = (time.monotonic() - start) / 60
+        return {"score": _score(trial, folder, f"run.dir={run_dir}"), "minutes": minutes}
 
 
-def frozen_score(trial: Trial, folder: Path) -> float:
-    """Return the score of the trial's weights as they are."""
-    protocol, key = ("segmentation", "miou") if trial.images == "camvid" else ("knn", "top1")
+def _score(trial: Trial, folder: Path, network: str) -> float:
+    """Return the mIoU on CamVid, and else the kNN accuracy."""
+    protocol, score = ("segmentation", "miou") if trial.images == "camvid" else ("knn", "top1")
     with tempfile.TemporaryDirectory() as scratch:
-        keys = [*_images_and_size(trial, folder), f"model.weights={trial.weights}", f"out={scratch}/scores.json"]
-        return sslrun.evaluate(*keys, f"eval={protocol}")[key]
+        keys = [*_paths(trial, folder), f"data.size={trial.size}", "data.workers=0", f"out={scratch}/scores.json"]
+        return sslrun.evaluate(network, f"eval={protocol}", "data=folder", *keys)[score]
 
 
-def _images_and_size(trial: Trial, folder: Path) -> list[str]:
+def _paths(trial: Trial, folder: Path) -> list[str]:
     paths = {"path": "train", "val_path": "val"}
     if trial.images == "camvid":
         paths = {"path": "train/images", "val_path": "val/images", "masks": "train/masks", "val_masks": "val/masks"}
-    keys = [f"data.{key}={folder / trial.images / path}" for key, path in paths.items()]
-    return ["data=folder", *keys, f"data.size={trial.size}"]
+    return [f"data.{key}={folder / trial.images / path}" for key, path in paths.items()]
