@@ -7,9 +7,9 @@ defaults:
   - loss: simclr
   - views: ${loss}
   - optim: ${loss}
-  - adapt: auto
   - distributed: ddp
   - marks
+  - adapt: auto
   - recipe: null
   - _self_
 

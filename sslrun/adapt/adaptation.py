@@ -57,10 +57,10 @@ def what_trains(config: AdaptConfig, method: Method, total_steps: int) -> str:
     blocks = f"the last {trained_blocks(config, backbone)} of {len(backbone.units())} blocks"
     part = {"full": "the whole backbone", "last_blocks": blocks, "lora": f"adapters of rank {config.rank} in {blocks}"}
     trained = sum(weight.numel() for weight in backbone.parameters() if weight.requires_grad)
-    line = f"adapt={config.name} trains {part[config.name]} ({trained / 1e6:.2f}M parameters)"
+    line = f"adapt={config.name} trains {part[config.name]} ({trained:,} parameters)"
     waiting = Treatment(False, start_fraction=_head_warmup_fraction(config, method)).first_step(total_steps)
     if waiting:
-        line += f" after {waiting:,} steps for the heads alone"
+        line += f" after step {waiting:,}, and until then the heads alone"
     if config.anchor:
         return f"{line}, anchored to the start with weight {config.anchor:g}."
     return f"{line}, without an anchor."

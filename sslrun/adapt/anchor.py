@@ -6,6 +6,7 @@ every method, and the backbone runs no pass for it.
 """
 
 import copy
+import logging
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from sslrun.methods.base import EXTRA_LOSS, Method, Outputs
 from sslrun.models.backbone import Backbone
 from sslrun.models.lora import remove_adapters
 from sslrun.models.vit import VisionTransformer
+
+log = logging.getLogger(__name__)
 
 
 class Encoded(NamedTuple):
@@ -50,7 +53,7 @@ class _FirstCall:
     def __init__(self, module: nn.Module) -> None:
         self._listening = False
         self._call: tuple[tuple[Any, ...], Any] | None = None
-        module.register_forward_hook(self._hear)
+        module.register_forward_hook(self._hear, with_kwargs=True)
 
     def listen(self) -> None:
         self._listening = True
@@ -63,7 +66,7 @@ class _FirstCall:
         self._call = None
         return call
 
-    def _hear(self, module: nn.Module, arguments: tuple[Any, ...], result: Any) -> None:
+    def _hear(self, module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Any) -> None:
         if not self._listening:
             return
         self._listening = False
@@ -71,7 +74,7 @@ class _FirstCall:
             # A ViT's block got one group of tokens for each size of view, and the global views come first.
             arguments = tuple(groups[0] for groups in arguments)
             result = result[0]
-        self._call = arguments, result
+        self._call = (*arguments, *keywords.values()), result
 
 
 class Anchor(nn.Module):
@@ -83,6 +86,7 @@ class Anchor(nn.Module):
         self.network: Any = copy.deepcopy(backbone).requires_grad_(False).eval()
         remove_adapters(self.network)
         self._calls: list[_FirstCall] = []
+        self._has_warned = False
 
     def train(self, mode: bool = True) -> "Anchor":
         return self
@@ -104,6 +108,9 @@ class Anchor(nn.Module):
     def _after_pass(self, method: nn.Module, arguments: tuple[Batch, ...], outputs: Outputs) -> Outputs:
         calls = [call.take() for call in self._calls]
         if any(call is None for call in calls):
+            if method.training and not self._has_warned:
+                self._has_warned = True
+                log.warning("The method does not call its backbone's forward, so adapt.anchor has no effect.")
             return outputs
         now, start = self.encode_both(method.backbone, calls)
         loss = self._config.anchor * anchor_loss(now, start, self._config.anchor_feature_weight)
@@ -119,7 +126,8 @@ class _GeneralAnchor(Anchor):
         self._own_calls = [_FirstCall(block) for block in self.network.units()[-1:]]
 
     def encode_both(self, backbone: Any, calls: list[Any]) -> tuple[Encoded, Encoded]:
-        ((images, *_), features), *block_calls = calls
+        (arguments, features), *block_calls = calls
+        images = next(argument for argument in arguments if isinstance(argument, Tensor))
         for call in self._own_calls:
             call.listen()
         with torch.no_grad():

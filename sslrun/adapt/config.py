@@ -72,6 +72,13 @@ class AdaptConfig(Section):
                 f"adapt.blocks has no meaning with adapt={self.name}.\n"
                 "It goes with model.weights, and adapt=last_blocks or adapt=lora."
             )
+        if self.rank != AdaptConfig.rank and self.name != "lora":
+            raise UserError(f"adapt.rank has no meaning with adapt={self.name}.\nAdd adapt=lora.")
+
+    @property
+    def structure(self) -> tuple[object, ...]:
+        """Return what decides the tensors in a checkpoint."""
+        return self.name, self.blocks, self.rank, bool(self.anchor)
 
     def bounded_steps(self, steps: int) -> int:
         """Return the length of a schedule whose epochs take `steps`."""

@@ -4,14 +4,11 @@ docs/adapting.md has the measurements behind them. They do not depend on `data.s
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sslrun.adapt.config import NONE
 
 Keys = dict[str, Any]
-
-AUTO = "last_blocks"
-"""This is what `adapt=auto` means for a run that adapts."""
 
 _LENGTH: Keys = {"train.epochs": 10, "adapt.least_steps": 300, "adapt.most_steps": 50_000}
 
@@ -36,14 +33,16 @@ _OF_MODE: dict[str, Keys] = {
     "lora": {"optim.base_lr": 1.4e-3, "adapt.head_lr_factor": 2.0},
 }
 
-_MILD_VIEWS: Keys = {
+_WITH_BATCH_NORM: Keys = {"optim.base_lr": 2e-3, "optim.layer_decay": 1.0, "adapt.update_batch_norm": True}
+
+_VIEWS: Keys = {
     "views.global_scale": [0.3, 1.0],
     "views.local_count": 0,
-    "views.brightness": 0.2,
-    "views.contrast": 0.2,
-    "views.saturation": 0.2,
-    "views.hue": 0.05,
-    "views.grayscale_p": 0.0,
+    "views.brightness": 0.4,
+    "views.contrast": 0.4,
+    "views.saturation": 0.4,
+    "views.hue": 0.1,
+    "views.grayscale_p": 0.2,
     "views.blur_p": [0.0],
     "views.solarize_p": [0.0],
 }
@@ -63,17 +62,35 @@ _SELF_DISTILLATION: Keys = {
 }
 
 _OF_METHOD: dict[str, Keys] = {
-    "simclr": _MILD_VIEWS | {"loss.projector": False, "loss.temperature": 0.2},
-    "byol": _MILD_VIEWS | {"loss.hidden_dim": 512, "loss.output_dim": 128, "loss.momentum": 0.9},
-    "vicreg": _MILD_VIEWS | {"loss.hidden_dim": 512, "loss.output_dim": 512},
-    "dino": _MILD_VIEWS | _SELF_DISTILLATION,
-    "dinov2": _MILD_VIEWS | _SELF_DISTILLATION,
-    **dict.fromkeys(("barlow_twins", "lejepa", "moco_v2", "moco_v3", "simsiam", "swav"), _MILD_VIEWS),
+    "simclr": _VIEWS | {"loss.projector": False, "loss.temperature": 0.2},
+    "byol": _VIEWS | {"loss.hidden_dim": 512, "loss.output_dim": 128, "loss.momentum": 0.9},
+    "vicreg": _VIEWS | {"loss.hidden_dim": 512, "loss.output_dim": 512},
+    "dino": _VIEWS | _SELF_DISTILLATION,
+    "dinov2": _VIEWS | _SELF_DISTILLATION,
+    **dict.fromkeys(("barlow_twins", "lejepa", "moco_v2", "moco_v3", "simsiam", "swav"), _VIEWS),
 }
 
+_FOLLOWS_THE_CHOICE_OF = {
+    "loss.projector": ("loss.hidden_dim", "loss.output_dim"),
+    "views.local_count": ("views.local_size", "views.local_scale"),
+}
+"""These keys keep the method's value if the user sets one that they would switch off."""
 
-def settled_name(values: Mapping[str, Any], previous: Mapping[str, Any] | None) -> str:
-    """Return the run's `adapt.name`, with `auto` decided. `previous` is the config that it began with, if any."""
+
+class Architecture(NamedTuple):
+    """Holds what the defaults need to know of a backbone."""
+
+    has_blocks: bool = True
+    has_batch_norm: bool = False
+
+
+def adapts(values: Mapping[str, Any], previous: Mapping[str, Any] | None) -> bool:
+    """Return whether the run adapts. `previous` is the config that it began with, if any."""
+    return settled_name(values, previous, Architecture()) in _OF_MODE
+
+
+def settled_name(values: Mapping[str, Any], previous: Mapping[str, Any] | None, architecture: Architecture) -> str:
+    """Return the run's `adapt.name`, with `auto` decided."""
     name = values["adapt"]["name"]
     if name != "auto":
         return name
@@ -81,26 +98,42 @@ def settled_name(values: Mapping[str, Any], previous: Mapping[str, Any] | None) 
         return previous.get("adapt", {}).get("name", NONE)
     if not values["model"].get("weights") or values["loss"].get("name") == "supervised":
         return NONE
-    return AUTO
+    if values["adapt"].get("blocks") is not None:
+        return "last_blocks"
+    # A ResNet gains little from its last blocks alone.
+    if architecture.has_batch_norm or not architecture.has_blocks:
+        return "full"
+    return "last_blocks"
 
 
-def adaptation_defaults(name: str, values: Mapping[str, Any], chosen: set[str]) -> Keys:
-    """Return the keys that `adapt=name` sets: those that the config has, and that the user has not `chosen`."""
-    if name not in _OF_MODE:
-        return {}
-    keys = _COMMON | _OF_METHOD.get(str(values["loss"].get("name")), {}) | _OF_MODE[name]
+def adaptation_keys(
+    values: Mapping[str, Any], chosen: set[str], previous: Mapping[str, Any] | None, architecture: Architecture
+) -> Keys:
+    """Return the keys that an adaptation sets: those that the config has, and that the user has not `chosen`."""
+    name = settled_name(values, previous, architecture)
+    method = str(values["loss"].get("name"))
+    keys = _COMMON | _OF_METHOD.get(method, {}) | _OF_MODE[name]
+    if architecture.has_batch_norm and name != "lora":
+        keys |= _WITH_BATCH_NORM
+    if values["model"].get("name") == "timm":
+        # It is 0 there anyway, and many of timm's constructors refuse the argument.
+        del keys["model.drop_path"]
     if chosen.isdisjoint(("train.epochs", "train.steps")):
         keys |= _LENGTH
+    closed = chosen | {key for key, causes in _FOLLOWS_THE_CHOICE_OF.items() if not chosen.isdisjoint(causes)}
     if "optim.name" in chosen and values["optim"].get("name") != keys["optim.name"]:
-        # These rates are AdamW's.
-        chosen = chosen | {"optim"}
-    if "loss.hidden_dim" in chosen or "loss.output_dim" in chosen:
-        chosen = chosen | {"loss.projector"}
+        closed.add("optim")  # Our rates are AdamW's.
+    if "optim" in closed:
+        keys["adapt.head_lr_factor"] = 1.0  # That group's rate is one for random weights already.
 
-    def is_open(key: str) -> bool:
+    found = {"adapt.name": name}
+    is_continued = previous is not None and previous.get("adapt", {}).get("name") == name
+    for key, value in keys.items():
         section, _, field = key.partition(".")
-        if key in chosen or field not in values[section]:
-            return False
-        return section == "adapt" or section not in chosen
-
-    return {key: value for key, value in keys.items() if is_open(key)}
+        if key in closed or field not in values[section] or (section in closed and section != "adapt"):
+            continue
+        if previous is not None and is_continued:
+            # A run keeps what it began with, even where a later version has another default.
+            value = previous[section].get(field, value)
+        found[key] = value
+    return found

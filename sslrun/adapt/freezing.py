@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -34,24 +35,59 @@ def choose_what_trains(config: AdaptConfig, backbone: Backbone, image_size: int)
     """Freeze the backbone's other tensors. Autograd then keeps nothing of the layers before the first that trains."""
     blocks = backbone.units()[-trained_blocks(config, backbone) :]
     if config.name == "last_blocks":
-        in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
         # What follows the blocks, such as the last norm, trains with them.
-        for weight in itertools.takewhile(lambda weight: id(weight) not in in_blocks, backbone.parameters()):
+        for weight in _weights_before(blocks, backbone, image_size):
             weight.requires_grad_(False)
     if config.name == "lora":
         backbone.requires_grad_(False)
         for layer in _layers_for_adapters(backbone, blocks, image_size):
             add_adapter(layer, config.rank, config.alpha / config.rank)
+        for module in backbone.modules():
+            if isinstance(module, nn.TransformerEncoderLayer):
+                # Unless it has a hook, it reads its layers' weights directly in eval mode, and skips their adapters.
+                module.register_forward_pre_hook(lambda *_: None)
     for norm in batch_norms(backbone):
         trains = any(weight.requires_grad for weight in norm.parameters())
         if not (trains and config.update_batch_norm):
             freeze_statistics(norm)
 
 
+def _weights_before(blocks: list[nn.Module], backbone: Backbone, image_size: int) -> list[torch.Tensor]:
+    """Return the weights that are defined before the blocks, and those that the blocks' input is computed from."""
+    in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
+    weights: list[torch.Tensor] = []
+    weights += itertools.takewhile(lambda weight: id(weight) not in in_blocks, backbone.parameters())
+    if not _needs_a_trial(backbone):
+        return weights
+    inputs: list[Any] = []
+    with blocks[0].register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments)), torch.enable_grad():
+        _try_forward(backbone, image_size)
+    nodes = [tensor.grad_fn for tensor in inputs if isinstance(tensor, torch.Tensor)]
+    seen: set[Any] = {None}
+    while nodes:
+        node: Any = nodes.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        nodes += [earlier for earlier, _ in node.next_functions]
+        if hasattr(node, "variable"):
+            weights.append(node.variable)
+    return weights
+
+
+def _needs_a_trial(backbone: Backbone) -> bool:
+    """Return whether only a forward pass tells how the backbone uses its layers, and one is possible."""
+    return type(backbone) is not VisionTransformer and not next(backbone.parameters()).is_meta
+
+
+def _try_forward(backbone: Backbone, image_size: int) -> None:
+    backbone.eval()(torch.zeros(1, 3, image_size, image_size))
+    backbone.train()
+
+
 def _layers_for_adapters(backbone: Backbone, blocks: list[nn.Module], image_size: int) -> list[nn.Module]:
     layers = [layer for block in blocks for layer in block.modules() if takes_adapter(layer)]
-    has_storage = not next(backbone.parameters()).is_meta
-    if has_storage and type(backbone) is not VisionTransformer:
+    if _needs_a_trial(backbone):
         layers = _called(layers, backbone, image_size)
     if not layers:
         raise UserError(
@@ -65,8 +101,7 @@ def _called(layers: list[nn.Module], backbone: Backbone, image_size: int) -> lis
     called: set[nn.Module] = set()
     hooks = [layer.register_forward_pre_hook(lambda layer, _: called.add(layer)) for layer in layers]
     with torch.no_grad():
-        backbone.eval()(torch.zeros(1, 3, image_size, image_size))
-    backbone.train()
+        _try_forward(backbone, image_size)
     for hook in hooks:
         hook.remove()
     return [layer for layer in layers if layer in called]

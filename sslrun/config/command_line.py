@@ -1,6 +1,7 @@
 """Runs a command line: one job, a sweep of jobs, or one of Hydra's flags such as --help."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import sys
@@ -17,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from sslrun.config.arguments import hydra_arguments
-from sslrun.config.compose import CONFIG_PACKAGE, Composed, compose, composing, plain_values, register_defaults
+from sslrun.config.compose import CONFIG_PACKAGE, Composed, compose, composing, plain_values, register_defaults, settle
 from sslrun.config.hydra_errors import CONFIG_ERRORS, reworded
 from sslrun.config.schema import escape_interpolations
 from sslrun.errors import UserError
@@ -25,6 +26,9 @@ from sslrun.launch.failure import Failure, describe, tell
 from sslrun.monitor.trackers.destinations import without_credentials
 from sslrun.runtime.atomic_files import write_atomically
 from sslrun.runtime.processes import control
+
+_SPELLINGS = {"-c": ["--cfg"], "--cfg=job": ["--cfg", "job"]}
+_FLAGS_THAT_FIND_FILES = ("--config-", "-cp", "-cn", "-cd")
 
 
 class _Signalled(BaseException):
@@ -47,9 +51,14 @@ class App:
 
     def __call__(self, arguments: list[str]) -> None:
         """Call `job` for each job that the arguments ask for."""
+        shown = _without_request_to_show(arguments)
+        if shown is not None:
+            # Hydra itself would print the config before it has followed model.weights.
+            self._run_under_hydra(shown, _show)
+            return
         single = self._compose_plain_run(arguments)
         if single is None:
-            self._run_under_hydra(arguments)
+            self._run_under_hydra(arguments, lambda config: self.job(self._input_of_job(config)))
         else:
             self.job(single)
 
@@ -66,13 +75,13 @@ class App:
                 return plain_values(config, config.hydra.overrides.task)
         return None
 
-    def _run_under_hydra(self, arguments: list[str]) -> None:
+    def _run_under_hydra(self, arguments: list[str], job: Callable[[DictConfig], None]) -> None:
         failures: list[Failure] = []
         process = os.getpid()
 
         def task(config: DictConfig) -> None:
             try:
-                self.job(self._input_of_job(config))
+                job(config)
             except Exception as error:
                 if os.getpid() != process:  # Under a launcher plug-in, Hydra carries the error home.
                     raise
@@ -106,6 +115,23 @@ class App:
             for key in self.numbered:
                 _number_output(config, key, state.job.num)
         return plain_values(config, state.overrides.task, state)
+
+
+def _without_request_to_show(arguments: list[str]) -> list[str] | None:
+    """Return the arguments without `--cfg job --resolve`, or None if they ask for anything else."""
+    words = [word for argument in arguments for word in _SPELLINGS.get(argument, [argument])]
+    if ("--cfg", "job") not in itertools.pairwise(words) or "--resolve" not in words:
+        return None
+    others = [word for word in words if word not in ("--cfg", "job", "--resolve")]
+    if any(word.startswith("-") and not word.startswith(_FLAGS_THAT_FIND_FILES) for word in others):
+        return None
+    return others
+
+
+def _show(config: DictConfig) -> None:
+    state = HydraConfig.get()
+    settle(config, state.overrides.task, state)
+    print(OmegaConf.to_yaml(config, resolve=True), end="")
 
 
 def _remove_credentials(record: Path, config: DictConfig) -> None:

@@ -54,12 +54,18 @@ def plain_values(config: DictConfig, overrides: Iterable[str], hydra_node: Any =
 
     `overrides` name the keys that the user has set. `hydra_node` is that node, where the config has lost it.
     """
-    typed_keys = [_key_of(override) for override in _as_typed(overrides)]
-    if "adapt" in config:
-        settle_start(config, typed_keys, functools.partial(_compose_files_again, hydra_node or config.hydra))
+    typed_keys = settle(config, overrides, hydra_node)
     own_keys = [str(key) for key in config if key != "hydra"]
     values = OmegaConf.to_container(OmegaConf.masked_copy(config, own_keys), resolve=True, throw_on_missing=True)
     return Composed(cast(Values, values), typed_keys)
+
+
+def settle(config: DictConfig, overrides: Iterable[str], hydra_node: Any = None) -> list[str]:
+    """Set the keys of a training that follow from its weights, and return the keys that the user has typed."""
+    typed_keys = [_key_of(override) for override in _as_typed(overrides)]
+    if "adapt" in config:
+        settle_start(config, typed_keys, functools.partial(_compose_files_again, hydra_node or config.hydra))
+    return typed_keys
 
 
 def _as_typed(overrides: Iterable[str]) -> list[str]:

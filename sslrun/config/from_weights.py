@@ -198,8 +198,7 @@ def _input_keys(
     own = description.preprocessing or _of_the_library(model)
     defaults = defaults_of(DataConfig)
     if own is not None:
-        # A larger size than the default would cost more than anyone expects.
-        wanted = {"size": min(own.size, DataConfig.size), "mean": own.mean, "std": own.std}
+        wanted = {"size": _training_size(model, own.size), "mean": own.mean, "std": own.std}
         keys = {f"data.{key}": value for key, value in wanted.items() if data.get(key) == defaults[key]}
     keys = {key: value for key, value in keys.items() if key not in chosen}
     patch = model.get("patch_size")
@@ -215,6 +214,18 @@ def _input_keys(
         elif usual % patch:
             keys["views.local_size"] = in_whole_patches(usual, patch)
     return keys
+
+
+def _training_size(model: Keys, published: int) -> int:
+    """Return at most the default size, since a larger one costs more than anyone expects, unless the model needs it."""
+    if model["name"] != "timm" or published <= DataConfig.size:
+        return min(published, DataConfig.size)
+    from sslrun.models.libraries import takes_size
+
+    with contextlib.suppress(UserError):  # Parsing reports it, in its turn.
+        if not takes_size(fill(LibraryConfig, model, "model"), DataConfig.size, published):
+            return published
+    return DataConfig.size
 
 
 def _of_the_library(model: Keys) -> Any:

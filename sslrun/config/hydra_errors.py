@@ -8,8 +8,10 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from sslrun.config.parse import SECTIONS, common_keys
+from sslrun.config.schema import defaults_of
 from sslrun.config.validate import UnknownKey
 from sslrun.errors import UserError, not_an_option
+from sslrun.evaluation.protocols.registry import PROTOCOLS
 
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 
@@ -27,7 +29,9 @@ def reworded(error: Exception) -> UserError:
         )
     match = re.match(r"Could not override '([^']+)'", message)
     if match:
-        return UnknownKey(match[1], _keys_near(error.__cause__, match[1]))
+        return _of_another_protocol(error.__cause__, match[1]) or UnknownKey(
+            match[1], _keys_near(error.__cause__, match[1])
+        )
     if isinstance(error, OmegaConfBaseException) and error.full_key:
         if message.startswith("Missing mandatory value"):
             return UserError(f"{error.full_key} needs a value.")
@@ -36,10 +40,26 @@ def reworded(error: Exception) -> UserError:
     return UserError(message.partition("\nConfig search path")[0].strip() + cause)
 
 
+def _of_another_protocol(cause: BaseException | None, key: str) -> UserError | None:
+    """Explain a key of `eval` that the chosen protocol lacks and another one has."""
+    section, _, name = key.partition(".")
+    owners = [f"eval={owner}" for owner, protocol in PROTOCOLS.items() if name in defaults_of(protocol.Config)]
+    if section != "eval" or not owners or not _is_a_protocol(cause):
+        return None
+    return UserError(f"{key} is not a config key of this protocol.\nIt goes with {' or '.join(owners)}.")
+
+
+def _is_a_protocol(cause: BaseException | None) -> bool:
+    parent = getattr(cause, "parent_node", None)
+    return isinstance(parent, DictConfig) and "name" in parent
+
+
 def _keys_near(cause: BaseException | None, key: str) -> list[str]:
     """Return the keys to suggest. Those of the model and the method come from the section that lacked the key."""
     known = [*common_keys(), *SECTIONS, "recipe"]
     section = key.partition(".")[0]
+    if section == "eval" and _is_a_protocol(cause):  # A training's keys of that section do not apply.
+        known = [other for other in known if not other.startswith("eval.")]
     parent = getattr(cause, "parent_node", None)
     if isinstance(parent, DictConfig) and "." in str(getattr(cause, "full_key", "")):
         known += [f"{section}.{name!s}" for name in parent]

@@ -5,12 +5,17 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from sslrun.adapt.defaults import adaptation_defaults, settled_name
+from sslrun.adapt.defaults import Architecture, adaptation_keys, adapts, settled_name
 from sslrun.checkpoint.manifest import newest_manifest
 from sslrun.config.from_weights import follow_weights
 from sslrun.config.parse import SECTIONS, absolute_path
 from sslrun.config.schema import Values, defaults_of, escaped
+from sslrun.config.validate import checked, fill
+from sslrun.errors import UserError
+from sslrun.models.config import VIT_WIDTHS
+from sslrun.models.registry import model_schema
 from sslrun.run_folder import RunFolder
+from sslrun.settings import Rules
 
 _MARK = "<default>"
 
@@ -27,15 +32,35 @@ def settle_start(config: DictConfig, typed_keys: Iterable[str], recompose: Calla
         return
     # Without weights, only a model of timm has keys that follow from something.
     if not values["model"].get("weights") and values["model"].get("name") != "timm":
-        config.adapt.name = settled_name(values, previous=None)
+        config.adapt.name = settled_name(values, None, Architecture())
         return
     chosen = set(typed_keys) - {"loss", "data"} | _set_by_files(values, recompose)
     previous = _stored_config(values["run"].get("dir"))
     _update(config, follow_weights(values, chosen, previous))
     values = _resolved(config)
-    name = settled_name(values, previous)
+    if not adapts(values, previous):
+        config.adapt.name = settled_name(values, previous, Architecture())
+        return
     # The choice of a model says nothing about its training.
-    _update(config, {"adapt.name": name} | adaptation_defaults(name, values, chosen - {"model"}))
+    _update(config, adaptation_keys(values, chosen - {"model"}, previous, _architecture(values)))
+
+
+def _architecture(values: Values) -> Architecture:
+    """Build the backbone without memory for its weights, and look at it."""
+    from sslrun.models.build import build_backbone  # These import torch, which help does not wait for.
+    from sslrun.models.placeholders import placeholder_weights
+    from sslrun.models.sync_batchnorm import batch_norms
+
+    name = str(values["model"].get("name"))
+    if name in VIT_WIDTHS:
+        return Architecture()
+    try:
+        size = checked("data.size", values["data"].get("size"), int, Rules("", at_least=1))
+        with placeholder_weights():
+            backbone = build_backbone(fill(model_schema(name), values["model"], "model"), size)
+    except UserError:  # Parsing and the plan report it, in their turn.
+        return Architecture()
+    return Architecture(has_blocks=bool(backbone.units()), has_batch_norm=bool(batch_norms(backbone)))
 
 
 def _resolved(config: DictConfig) -> Values:

@@ -23,7 +23,7 @@ class UnknownKey(UserError):
     """Refuses a key, and suggests the nearest of the `known` ones."""
 
     def __init__(self, key: str, known: Iterable[str]) -> None:
-        known = list(known)
+        known = [other for other in known if other != key]
         section, _, name = key.rpartition(".")
         siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
         # The right name in the wrong section is a likelier slip than a look-alike.

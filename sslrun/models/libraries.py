@@ -10,6 +10,7 @@ from torch import nn
 
 from sslrun.errors import UserError, brief, did_you_mean
 from sslrun.models.config import LibraryConfig
+from sslrun.models.placeholders import placeholder_weights
 from sslrun.models.resnet import shrink_stem
 from sslrun.models.wrapped import Wrapped
 
@@ -142,6 +143,19 @@ def create_in_timm(config: LibraryConfig, image_size: int, **first: Any) -> tupl
                 return timm.create_model(config.arch, **arguments), arguments
         arguments = first | (config.options or {})
         return timm.create_model(config.arch, **arguments), arguments
+
+
+def takes_size(config: LibraryConfig, size: int, published: int) -> bool:
+    """Return whether timm's model works at `size` with its tensors for `published`. A ViT's positions are resized."""
+    defaults = timm_defaults(config)
+    if defaults is not None and defaults.min_input_size and size < defaults.min_input_size[-1]:
+        return False
+    shapes = []
+    for side in (size, published):
+        with placeholder_weights():
+            network, _ = create_in_timm(config, side, num_classes=0)
+        shapes.append({name: tensor.shape for name, tensor in network.state_dict().items() if name != "pos_embed"})
+    return shapes[0] == shapes[1]
 
 
 @contextlib.contextmanager

@@ -31,7 +31,8 @@ def network_maps(network: Any, images: Tensor, layers: Sequence[int] | None) -> 
 def _timm_maps(network: Any, images: Tensor, layers: Sequence[int] | None) -> list[Tensor]:
     # timm returns the maps in the network's order, and does not say beforehand how many it has. None asks for all.
     indices = 1 if layers is None else None
-    maps = network.forward_intermediates(images, indices=indices, norm=True, output_fmt="NCHW", intermediates_only=True)
+    norm = type(network).__name__ not in ("Hiera", "HieraDet")  # These refuse it.
+    maps = network.forward_intermediates(images, indices=indices, norm=norm, output_fmt="NCHW", intermediates_only=True)
     return [maps[number] for number in layer_numbers(layers, len(maps))]
 
 

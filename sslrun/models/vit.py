@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone, layer_numbers
-from sslrun.models.config import HEAD_WIDTH as HEAD_WIDTH
 from sslrun.models.config import ViTConfig, in_whole_patches
 from sslrun.models.heads import initialize_linears
 from sslrun.models.positions import Rotation, resized_positions, rotary_angles

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from sslrun.checkpoint.manifest import BEST, FILE_NAME, checkpoint_folders, read_manifest, read_newest
+from sslrun.checkpoint.manifest import BEST, FILE_NAME, checkpoint_folders, folder_name, read_manifest, read_newest
 from sslrun.checkpoint.quality import quality_warnings
 from sslrun.checkpoint.tensors import TensorReader, verify_file
 from sslrun.errors import UserError
@@ -43,7 +43,8 @@ def read_run(path: Path, which: str = "newest", key: str = "run.dir") -> Weights
         raise UserError(
             f"The run in {str(path)!r} has no best checkpoint, which validation chooses.\nUse run.checkpoint=newest."
         )
-    if _checkpoints(path, "best"):
+    # The best checkpoint of step 0 holds only the weights that the run was given.
+    if any(folder.name != folder_name(0) for folder in _checkpoints(path, "best")):
         raise UserError(f"The run in {str(path)!r} has only a best checkpoint.\nUse run.checkpoint=best.")
     raise UserError(f"The run in {str(path)!r} has no checkpoint yet.\nWait for its first, or train it.")
 

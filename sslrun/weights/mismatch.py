@@ -76,7 +76,10 @@ def _cure(tensors: Tensors, weights: Weights, model: ModelConfig) -> str:
             return f"They look like {_as_typed(weights.stated or keys)}.\n{_FOLLOW}"
     if weights.stated and weights.stated["name"] != model.name:
         return _FOLLOW
-    return "Choose the model that they were trained as, and check that the file is whole."
+    return (
+        "Choose the model that they were trained as, such as model=timm model.arch=NAME, and its data.size.\n"
+        "Also check that the file is whole."
+    )
 
 
 def _cure_for_a_vit(keys: Keys, found: Found, weights: Weights, model: ModelConfig) -> str:
@@ -131,6 +134,11 @@ def require_heads(backbone: Backbone, found: Found, weights: Weights, what: str)
 
 def doubts(found: Found, weights: Weights, model: ModelConfig) -> list[str]:
     """Return warnings about what a bare file leaves open, and the model may have got wrong."""
+    if model.name == "timm" and (weights.stated or {}).get("position_antialias") is False:
+        return [
+            "timm resizes the positions otherwise than these weights' own library, which changes the features by up to "
+            "a tenth. Leave out `model=`, and they are that library's."
+        ]
     if not isinstance(model, ViTConfig) or weights.stated or weights.model is not None:
         return []
     warnings = []

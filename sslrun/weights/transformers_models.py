@@ -4,18 +4,22 @@ transformers ships no converter into its classes, and timm's lead only into timm
 files, which every version of transformers reads, whatever it calls its modules.
 """
 
+import dataclasses
 import re
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sslrun.models.config import LibraryConfig, ModelConfig
+from sslrun.models.config import LibraryConfig, ModelConfig, ViTConfig
 from sslrun.models.libraries import TimmBackbone
 from sslrun.models.registry import MODEL_CONFIGS
 from sslrun.models.vit import VisionTransformer
 from sslrun.weights.export_vit import ViT, vit_in_timm
+from sslrun.weights.load import backbone_with
 from sslrun.weights.network import Network
+from sslrun.weights.own_vit import timm_as_own_vit
+from sslrun.weights.weights import Weights
 
 _POOLED = "pooler_output.flatten(1)"
 
@@ -89,8 +93,22 @@ def in_transformers(network: Network) -> TransformersModel | None:
         return _resnet(plain, network.model)
     if isinstance(network.backbone, TimmBackbone) and not network.backbone.small_stem:
         assert isinstance(network.model, LibraryConfig)
-        return _wrapped(network.model.arch, network.backbone.arguments, dict(plain.state_dict()), network.model)
+        own = _as_own_vit(network, network.model)
+        native = own and _native_vit(ViT(own))
+        tensors = dict(plain.state_dict())
+        return native or _wrapped(network.model.arch, network.backbone.arguments, tensors, network.model)
     return None
+
+
+def _as_own_vit(network: Network, model: LibraryConfig) -> Network | None:
+    """Return timm's ViT as one of ours, if it computes the same."""
+    size = network.preprocessing.size
+    keys = timm_as_own_vit(model, size)
+    if keys is None or size % keys["patch_size"]:
+        return None
+    own = ViTConfig(**keys)
+    backbone, _ = backbone_with(Weights(dict(network.backbone.plain().state_dict()), model.arch), own, size)
+    return dataclasses.replace(network, backbone=backbone.eval(), model=own)
 
 
 def _wrapped(arch: str, arguments: dict[str, Any], tensors: dict[str, Tensor], model: ModelConfig) -> TransformersModel:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sslrun.methods.base import EXTRA_LOSS
 from sslrun.models.build import build_backbone
 from tests.support.commands import SMALL
 from tests.support.objects import config_of, started_learner
@@ -53,3 +54,11 @@ def test_a_vits_frozen_blocks_run_once_for_both_networks():
             module.register_forward_hook(lambda *_, name=name: calls.append(name))
     learner.step(*steps[0])
     assert calls == [*(f"backbone.blocks.{n}.mlp" for n in range(3)), "adapt_anchor.network.blocks.0.mlp"]
+
+
+def test_a_method_may_name_the_backbones_arguments(monkeypatch):
+    learner, [(batch, _)] = started_learner(config_of(*SMALL, *start("convnet")), 1)
+    method = learner.method
+    monkeypatch.setattr(method, "encode", lambda batch: {"features": method.backbone(keys=None, images=batch.views[0])})
+    method.backbone.layers[3].conv.weight.data.neg_()
+    assert method(batch)[EXTRA_LOSS].min() > 0.01

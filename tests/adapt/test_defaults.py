@@ -5,10 +5,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from safetensors.torch import save_file
 
 import sslrun
+from sslrun.adapt import defaults
 from sslrun.config.compose import compose_config
-from tests.support.commands import SMALL, status_of, train
+from sslrun.models.build import build_backbone
+from tests.support.commands import SMALL, Command, refused, status_of, train
 from tests.support.starts import start
 
 FOLDER = ["data=folder", "data.path=photos", "data.size=16"]
@@ -45,7 +48,7 @@ def test_a_recipes_keys_win_in_a_sweep_too(images):
     output = train(*keys, "adapt=auto,none", "run.dir=sweep", "--multirun", "--config-dir", "mine")
     adapted, plain = (yaml.safe_load(Path(f"sweep/{job}/config.yaml").read_text()) for job in (0, 1))
     assert adapted["optim"]["weight_decay"] == 0.05 and adapted["optim"]["lr"] < plain["optim"]["lr"] / 5
-    assert output.count("adapt=last_blocks trains the last ") == 1
+    assert output.count("adapt=full trains the whole backbone ") == 1
 
 
 def test_a_call_from_python_adapts_and_its_keys_win(images):
@@ -59,3 +62,45 @@ def test_a_call_from_python_adapts_and_its_keys_win(images):
 def test_the_schedule_is_bounded_for_few_and_for_many_images(images, bound, steps):
     train(*images, *SMALL, *start("convnet"), bound, "eval.every_steps=0", "run.dir=run")
     assert status_of("run") == {"state": "finished", "step": steps, "reason": None}
+
+
+@pytest.mark.parametrize(
+    ("network", "name"), [("vit", "last_blocks"), ("convnet", "full"), ("timm_vit", "last_blocks")]
+)
+def test_auto_follows_the_architecture(network, name):
+    assert compose_config(*FOLDER, *start(network)).adapt.name == name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["ghostnet_050", "dla34"])
+def test_a_model_of_timm_without_stochastic_depth_or_blocks_adapts(images, arch):
+    model = ["model=timm", f"model.arch={arch}"]
+    save_file(build_backbone(compose_config(*model).model, 32).plain().state_dict(), "w.safetensors")
+    keys = [*images, *SMALL, "data.size=32", "train.steps=1", "eval.every_steps=0", "model.weights=w.safetensors"]
+    assert "adapt=full trains" in train(*keys, *model, "run.dir=run")
+
+
+def test_the_printed_config_is_the_one_that_would_run():
+    output = Command("train", *FOLDER, start("convnet")[-1], "--cfg", "job", "--resolve").wait()
+    printed = yaml.safe_load(output)
+    assert (printed["model"]["width"], printed["adapt"]["name"], printed["optim"]["name"]) == (4, "full", "adamw")
+
+
+def test_a_users_file_of_the_group_wins():
+    Path("mine/adapt").mkdir(parents=True)
+    Path("mine/adapt/gentle.yaml").write_text("name: lora\nleast_steps: 3\n")
+    config = adapting("adapt=gentle", f"hydra.searchpath=['file://{Path('mine').absolute()}']")
+    assert (config.adapt.name, config.adapt.least_steps) == ("lora", 3)
+
+
+def with_other_defaults():
+    defaults._COMMON |= {"optim.warmup_fraction": 0.5, "optim.weight_decay": 0.1}
+
+
+def test_a_stopped_run_keeps_its_defaults_and_what_it_trains(images):
+    keys = [*images, *SMALL, *start("convnet"), "train.steps=4", "eval.every_steps=0", "run.dir=run"]
+    train(*keys, "train.stop_at=2")
+    assert "give this run as model.weights" in refused(*keys, "adapt.anchor=0", "run.accept_changes=true")
+    train(*keys, before=with_other_defaults)
+    assert status_of("run")["state"] == "finished"
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["optim"]["weight_decay"] == 0

@@ -21,7 +21,9 @@ slow = pytest.mark.slow
     [
         ("vit", "dinov2", "adapt=lora views.local_count=2 views.local_size=8", f"{FSDP} {PARTS}"),
         pytest.param("vit", "simclr", "adapt=last_blocks", f"{DDP} {PARTS}", marks=slow),
-        pytest.param("convnet", "byol", "adapt.blocks=2 adapt.update_batch_norm=true", SHARDED, marks=slow),
+        pytest.param(
+            "convnet", "byol", "adapt=last_blocks adapt.blocks=2 adapt.update_batch_norm=true", SHARDED, marks=slow
+        ),
         pytest.param("vit", "dino", "adapt=full", FSDP, marks=slow),
         full("vit", "vicreg", "adapt=last_blocks", f"{FSDP} distributed.reshard_after_forward=false {PARTS}"),
         full("vit", "dino", "adapt=lora", f"{FSDP} distributed.cpu_offload=true"),

@@ -4,8 +4,12 @@ import math
 
 import pytest
 import torch
+from torch import nn
 
+from sslrun.adapt.config import AdaptConfig
+from sslrun.adapt.freezing import choose_what_trains
 from sslrun.methods.registry import METHODS
+from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone
 from tests.support.commands import SMALL, refused
 from tests.support.methods import full
@@ -104,7 +108,41 @@ def test_a_librarys_model_adapts(network, mode):
     assert bool(changed(backbone, network)) == (mode == "last_blocks")
 
 
+class StemLast(Backbone):
+    """It defines its layers against their order, and its blocks take a short cut in eval mode."""
+
+    feature_dim = 8
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True) for _ in range(2)))
+        self.stem = nn.Conv2d(3, 8, 4, 4)
+
+    def forward(self, images, keys=None):
+        return self.blocks(self.stem(images).flatten(2).mT).mean(dim=1)
+
+    def units(self):
+        return list(self.blocks)
+
+
+def test_what_comes_before_the_blocks_is_frozen_wherever_it_is_defined():
+    backbone = StemLast()
+    choose_what_trains(AdaptConfig("last_blocks"), backbone, 16)
+    trained = {name for name, weight in backbone.named_parameters() if weight.requires_grad}
+    assert trained == {f"blocks.1.{name}" for name, _ in backbone.blocks[1].named_parameters()}
+
+
+@torch.no_grad()
+def test_adapters_act_in_eval_mode_too():
+    backbone = StemLast()
+    choose_what_trains(AdaptConfig("lora"), backbone, 16)
+    backbone.blocks[1].linear2.lora_b.normal_()
+    images = torch.randn(2, 3, 16, 16)
+    torch.testing.assert_close(backbone.eval()(images), backbone.train()(images))
+
+
 def test_what_cannot_adapt_is_refused():
     assert "model.weights is not set" in refused("adapt=lora")
     assert "adapt.blocks has no meaning with adapt=full" in refused(*start("convnet"), "adapt=full", "adapt.blocks=1")
+    assert "Add adapt=lora" in refused(*start("convnet"), "adapt.rank=4")
     assert "the backbone has 4 blocks" in refused(*start("convnet"), "adapt.blocks=5")

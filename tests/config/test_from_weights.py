@@ -137,3 +137,12 @@ def test_weights_that_only_the_first_rank_can_see(images):
         second.wait(0)
     train(*arguments, "model.weights=0/w", "run.dir=alone")
     assert difference("spread", "alone") < 1e-9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "size"), [("botnet26t_256", 256), ("halonet26t", 256), ("vit_tiny_patch16_384", 224), ("resnet26t", 224)]
+)
+def test_a_model_of_timm_keeps_a_larger_size_only_if_it_needs_it(arch, size):
+    keys = ["model=timm", f"model.arch={arch}", "model.weights=pretrained", "adapt=none"]
+    assert compose_config(*keys, "data=folder", "data.path=photos").data.size == size

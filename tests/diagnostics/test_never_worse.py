@@ -120,6 +120,16 @@ def test_without_validation_images_the_training_labels_judge(ruinable):
     assert Path("run/checkpoints/best/step-00000000").exists()
 
 
+def test_a_few_validation_images_do_not_hide_a_ruin(ruinable):
+    (train_path,) = [Path(key.partition("=")[2]) for key in ruinable.labelled if key.startswith("data.path=")]
+    for folder in train_path.iterdir():
+        Path("few", folder.name).mkdir(parents=True)
+        shutil.copy(min(folder.iterdir()), Path("few", folder.name))
+    first = closing_lines(train(*ruinable.labelled, "data.val_path=few", RUINOUS, "run.dir=run"))[0]
+    assert first.startswith("Worse than the starting weights at step 4: leave-one-out kNN")
+    assert metrics("run", "health/neighbours_kept")
+
+
 def test_without_labels_a_ruin_is_called_out_with_its_doubt(ruinable):
     first = closing_lines(train(*ruinable.unlabelled, RUINOUS, "run.dir=ruined"))[0]
     assert first.startswith("Probably worse than the starting weights") and "proves little" in first

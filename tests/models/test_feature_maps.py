@@ -71,6 +71,12 @@ def test_torchvisions_vit_gives_its_own_tokens_and_takes_other_shapes():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_model_of_timm_that_cannot_normalise_its_maps_gives_them_plain():
+    backbone = built("model=timm model.arch=hieradet_small model.options.embed_dim=8")
+    assert backbone.feature_maps(torch.zeros(1, 3, 64, 64))[0].shape == (1, 64, 2, 2)
+
+
 def test_timms_vit_gives_its_patch_tokens_after_the_norm():
     backbone = built("model=timm model.arch=test_vit")
     expected = backbone.plain().forward_features(IMAGES)[:, 1:]

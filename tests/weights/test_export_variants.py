@@ -52,7 +52,8 @@ OTHERS = {
     "resnet18": (ResNetConfig("resnet18", stem="standard"), "ResNetModel"),
     "timm's resnet": (LibraryConfig("timm", "resnet26", options={"channels": [8, 16, 16, 32]}), "ResNetModel"),
     "timm's other resnet": (LibraryConfig("timm", "test_resnet"), "TimmWrapperModel"),
-    "timm's vit": (LibraryConfig("timm", "test_vit", options={"depth": 1}), "TimmWrapperModel"),
+    "timm's vit": (LibraryConfig("timm", "test_vit", options={"depth": 1, "patch_size": 8}), "ViTModel"),
+    "timm's other vit": (LibraryConfig("timm", "test_vit", options={"depth": 1, "qk_norm": True}), "TimmWrapperModel"),
 }
 SIZE = 24
 

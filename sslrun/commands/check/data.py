@@ -51,7 +51,7 @@ def examine_data(plan: Plan, images: int | None, picture: str | None, report: bo
     for role, source in (("training", plan.splits.train), ("validation", plan.splits.val)):
         if source is None:
             findings.advice.append(
-                "Nothing is validated. With data.val_path, kNN accuracy shows whether training works."
+                "There are no validation images. With data.val_path, kNN accuracy on them shows whether training works."
             )
             continue
         found = decode_sample(source, images, config.data.workers)

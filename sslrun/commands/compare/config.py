@@ -22,7 +22,7 @@ WITH_KEYS = "To give one model its keys, list it as {weights:FILE,KEY:VALUE}, wi
 class CompareConfig(Section):
     models: list[Any] = setting(
         "These are compared: runs, checkpoints, weights files, exports and hf://OWNER/NAME models. "
-        "An item may also be a mapping of `model` keys and `size`, such as {weights:FILE,size:112}.",
+        "An item may also be a mapping of `model` keys, `size`, `mean` and `std`, such as {weights:FILE,size:112}.",
         [],
     )
     start: bool = setting("Also score the network that each run started from, at the run's size.", True)
@@ -71,7 +71,7 @@ def parse_comparison(values: Values, typed_keys: Sequence[str]) -> Comparison:
     entries = []
     for item in items:
         for label, keys in _labelled_keys(item):
-            own_data = data | {"size": keys.pop("size", shared.size)}
+            own_data = {key: keys.pop(key, value) for key, value in data.items()}
             entries.append(Entry(label, keys, own_data, shared.run.checkpoint, shared.seed))
     names_protocol = job.name != "knn" or any(key.partition(".")[0] == "eval" for key in typed_keys)
     return Comparison(entries, config.start, job, names_protocol)

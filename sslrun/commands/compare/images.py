@@ -23,15 +23,16 @@ log = logging.getLogger(__name__)
 def with_images(comparison: Comparison) -> Job:
     """Return the job with the images that all models get. They are opened once here, since no row is to blame."""
     job = comparison.job
-    of_the_run = None
+    run_config = None
     if not job.names_images:
         for entry in comparison.entries:
-            of_the_run = _data_of_run(entry)
-            if of_the_run:
+            run_config = _config_of_run(entry)
+            if run_config:
                 log.info(f"The images are those of {entry.label}.")
                 break
         else:
             log.warning("The images are the demo's. For your own, add data.path and data.val_path.")
+    of_the_run = run_config["data"] if run_config else None
     if not comparison.names_protocol:
         with_masks = _with_protocol(job, "segmentation")
         data = with_masks.data_for({}, of_the_run)
@@ -40,7 +41,7 @@ def with_images(comparison: Comparison) -> Job:
             job = with_masks
     data = job.data_for({}, of_the_run)
     splits = open_splits(data)
-    job = dataclasses.replace(job, data=data, names_images=True)
+    job = dataclasses.replace(job.with_ignore_index_of(run_config), data=data, names_images=True)
     if comparison.names_protocol or data.masks:
         return job
     return _with_fitting_protocol(job, splits)
@@ -61,13 +62,12 @@ def _with_protocol(job: Job, name: str) -> Job:
     return dataclasses.replace(job, name=name, eval=frozen_copy(PROTOCOLS[name].Config()))
 
 
-def _data_of_run(entry: Entry) -> dict[str, Any] | None:
-    """Return the `data` keys of an entry that is a run or a checkpoint, and None for any other."""
+def _config_of_run(entry: Entry) -> dict[str, Any] | None:
+    """Return the config of an entry that is a run or a checkpoint, and None for any other."""
     if not entry.model.get("weights"):
         return None
     path = Path(os.path.expanduser(str(entry.model["weights"])))
     try:
-        config = stored_config(path)
+        return stored_config(path)
     except (OSError, ValueError, UserError):  # Its row will say what is wrong.
         return None
-    return config["data"] if config else None

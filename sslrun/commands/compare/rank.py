@@ -32,7 +32,7 @@ def score_entry(job: Job, entry: Entry, device: torch.device, cores: int) -> dic
     """Return on rank 0 what `evaluate` would write, with the network's size and speed, or None after a stop."""
     with logging_to_console(comm.rank() == 0):
         choice = _choice(entry)
-        network, context, digest = prepare(dataclasses.replace(job, network=choice), device, cores)
+        _, network, context, digest = prepare(dataclasses.replace(job, network=choice), device, cores)
     # A run's start is initialised with that run's seed, but all models get the same draws.
     context.seed = job.seed
     job = dataclasses.replace(job, network=frozen_copy(choice, seed=job.seed))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sslrun.diagnostics.comparisons import LEAST_MIOU_CHANGE
 from sslrun.diagnostics.significance import mcnemar_p, paired_t_p
 from sslrun.evaluation.headline import IMAGE_SCORES, Headline
 
@@ -54,6 +55,7 @@ def _difference(row: Row, other: Row, headline: Headline) -> dict[str, Any]:
     is_right_or_wrong = np.isin([ours, theirs], (0, 100)).all()
     p = mcnemar_p(theirs > 0, ours > 0) if is_right_or_wrong else paired_t_p(ours - theirs)
     verdict = "no measurable change"
-    if p < _SIGNIFICANT:
+    is_too_small = headline.key == "miou" and abs(difference) < LEAST_MIOU_CHANGE
+    if p < _SIGNIFICANT and not is_too_small:
         verdict = "better" if difference > 0 else "worse"
     return {"difference": difference, "standard_error": _standard_error(ours - theirs), "p": p, "verdict": verdict}

@@ -28,7 +28,7 @@ def require_room(shape: Sequence[int], out: Path) -> None:
     if needed <= room:
         return
     limit = f"{_size(memory)} of memory can be used"
-    cures = [f"Embed at most {room * shape[0] // needed:,} images at a time, as with data.fraction"]
+    cures = [f"Embed at most {room * shape[0] // needed:,} images at a time, from a subfolder or a list"]
     if disk < memory:
         limit = f"the disk of {str(folder)!r} has {_size(disk)} free"
         cures.append("choose another out")

@@ -47,10 +47,18 @@ class Job:
     distributed: DistributedConfig
     out: str | None
     datasets: Datasets = NO_DATASETS
+    names_ignore_index: bool = False
 
     @property
     def seed(self) -> int:
         return self.network.seed
+
+    def with_ignore_index_of(self, run_config: dict[str, Any] | None) -> "Job":
+        """Return the job with the run's `eval.ignore_index`, if it takes the run's masks and names no other."""
+        takes_masks = self.eval.reads_masks and not (self.names_images or self.data.masks)
+        if run_config is None or not takes_masks or self.names_ignore_index or "ignore_index" not in run_config["eval"]:
+            return self
+        return dataclasses.replace(self, eval=frozen_copy(self.eval, ignore_index=run_config["eval"]["ignore_index"]))
 
     def data_for(self, preprocessing: dict[str, Any], of_the_run: dict[str, Any] | None) -> DataConfig:
         """Return the data config with the network's preprocessing and, unless others are named, the run's images."""
@@ -124,6 +132,7 @@ def parse_job(values: dict[str, Any], typed_keys: Sequence[str], schemas: Schema
         precision="fp32" if training else _take_precision(values.pop("train", {}), name, typed_keys),
         distributed=frozen_copy(fill(DistributedConfig, values.pop("distributed", {}), "distributed")),
         out=_take_out(values.pop("out", None), suffix),
+        names_ignore_index="eval.ignore_index" in typed_keys,
     )
     values.pop("seed", None)
     if values:

@@ -29,12 +29,14 @@ _CHOOSING_IMAGES = ("path", "val_path", "val_split", "labels", "val_labels", "ro
 """A training may continue with other values of these, but they change a score."""
 
 
-def prepare(job: Job, device: torch.device, cores: int) -> tuple[Network, Context, str]:
-    """Return the network, a context with it and the images, and a short digest of all that decides the result."""
+def prepare(job: Job, device: torch.device, cores: int) -> tuple[Job, Network, Context, str]:
+    """Return the job with what it takes from a run, the network, a context, and a digest of what decides the result."""
     network = _load_on_all_ranks(job.network)
     of_the_run = None
     if job.network.run.dir:
-        of_the_run = read_manifest(Path(str(network.model.weights)))["config"]["data"]
+        run_config = read_manifest(Path(str(network.model.weights)))["config"]
+        job = job.with_ignore_index_of(run_config)
+        of_the_run = run_config["data"]
     shape = network.preprocessing
     data = job.data_for({"size": shape.size, "mean": shape.mean, "std": shape.std}, of_the_run)
     splits = open_splits(data, datasets=job.datasets)
@@ -57,7 +59,7 @@ def prepare(job: Job, device: torch.device, cores: int) -> tuple[Network, Contex
     )
     for warning in network.warnings + splits.warnings:
         context.warn(warning)
-    return network, context, digest
+    return job, network, context, digest
 
 
 def _load_on_all_ranks(choice: NetworkChoice) -> Network:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 def evaluate_rank(job: Job, device: torch.device, cores: int) -> str | None:
     """Score the network, and return the file with the result, or None if a fine-tuning has stopped early."""
     with logging_to_console(comm.rank() == 0):
-        network, context, digest = prepare(job, device, cores)
+        job, network, context, digest = prepare(job, device, cores)
         if job.eval.trains:
             digest = finetuning_digest(job, digest)
         out = destination(job, digest, ".json")

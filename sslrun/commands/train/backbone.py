@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sslrun.adapt.config import AdaptConfig
 from sslrun.checkpoint.manifest import Manifest
 from sslrun.config.schema import Config
 from sslrun.errors import UserError
@@ -14,6 +15,7 @@ from sslrun.models.build import build_backbone, is_foreign
 from sslrun.models.dry_run import try_training
 from sslrun.models.placeholders import placeholder_weights
 from sslrun.models.registry import MODEL_CONFIGS
+from sslrun.optim.config import OptimConfig
 from sslrun.runtime import comm
 from sslrun.settings import frozen_copy
 from sslrun.weights.load import FOLLOWING_KEYS, backbone_with, following_weights, read_weights
@@ -90,6 +92,9 @@ def _as_on_first_rank(config: Config) -> Config:
         return {
             "model": dataclasses.asdict(model) if model.name in MODEL_CONFIGS else None,
             "size": config.data.size,
+            # How a run adapts follows from its architecture.
+            "adapt": dataclasses.asdict(config.adapt),
+            "optim": dataclasses.asdict(config.optim),
             "input": {
                 "data.mean": config.data.mean,
                 "data.std": config.data.std,
@@ -105,4 +110,5 @@ def _as_on_first_rank(config: Config) -> Config:
         )
     if first["model"] is not None:
         config = frozen_copy(config, model=MODEL_CONFIGS[first["model"]["name"]](**first["model"]))
+    config = frozen_copy(config, adapt=AdaptConfig(**first["adapt"]), optim=OptimConfig(**first["optim"]))
     return config.with_keys(first["input"])

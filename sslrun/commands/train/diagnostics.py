@@ -24,6 +24,9 @@ from sslrun.training.learner import Learner
 
 log = logging.getLogger(__name__)
 
+_ENOUGH_TO_JUDGE = 200
+"""Fewer validation images can miss that good weights were ruined, so the training images are then judged too."""
+
 
 def build_diagnostics(
     config: Config, patches: PatchPlan, learner: Learner, train: Loader, val: Loader | None = None
@@ -37,14 +40,19 @@ def build_diagnostics(
     validator = None
     if val is not None:
         validator = Validator(config.eval, method, engine, train, val, pass_size, config.seed)
+    sampled = val or train
+    has_few_images = val is not None and len(val.source) < min(_ENOUGH_TO_JUDGE, len(train.source))
+    needs_training_images = bool(config.model.weights) and has_few_images
+    if needs_training_images:
+        sampled = train
     leave_one_out = None
-    if validator is None or not validator.has_labels:
+    if validator is None or not validator.has_labels or needs_training_images:
         leave_one_out = _leave_one_out(config, Encoder(engine, pass_size), train, feature_dim)
     feature_sampler = None
     if config.monitor.samples_features and config.eval.every_steps != 0:
         feature_sampler = FeatureSampler(
             Encoder(engine, pass_size),
-            val or train,
+            sampled,
             feature_dim,
             config.monitor.images,
             config.eval.batch_size,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sslrun.adapt.config import AdaptConfig
 from sslrun.checkpoint.manifest import Manifest, checkpoint_folders, newest_manifest
 from sslrun.commands.train.backbone import meta_backbone, with_settled_model
 from sslrun.commands.train.images import load_small_data, open_data
@@ -147,6 +148,12 @@ def _check_changes(config: Config, previous: Manifest, identity: dict[str, Any],
     if not changes:
         return []
     listed = "".join(f"\n  {change}" for change in changes)
+    if AdaptConfig(**previous["config"].get("adapt", {})).structure != config.adapt.structure:
+        raise UserError(
+            f"The run in {config.run.dir!r} was trained differently:{listed}\n"
+            "A run cannot change what trains, or add or drop its anchor. Restore the keys of adapt, or choose another "
+            "run.dir and give this run as model.weights."
+        )
     if not config.run.accept_changes:
         raise UserError(
             f"The run in {config.run.dir!r} was trained differently:{listed}\n"

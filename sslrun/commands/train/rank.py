@@ -186,6 +186,8 @@ def _introduce(plan: Plan, learner: Learner, start: Progress) -> None:
     )
     if config.adapt.enabled:
         log.info(what_trains(config.adapt, learner.method, start.total_steps))
+    if config.train.steps is not None and config.train.steps in (config.adapt.least_steps, config.adapt.most_steps):
+        log.info(f"{config.train.epochs} epochs would be too short or too long. Set train.steps for another length.")
     evaluated = learner.method.evaluated
     if evaluated != "backbone":
         log.info(f"Validation, evaluation and export use the network `{evaluated}`, not the student.")

@@ -22,6 +22,7 @@ from sslrun.runtime import comm
 from sslrun.seeding import Stream
 
 _MOST_COLOURS = 256
+_MOST_THIN_VALUES = 32
 _WHITE = 255
 
 
@@ -77,7 +78,8 @@ def _inspect(masks: dict[int, str], source: Source, index: int) -> _Contents | U
             "Give it the size of the upright image. To resize a mask, take the nearest neighbour."
         )
     values = _distinct(mask.values)
-    if len(values) > (_MOST_COLOURS if is_colour(values[-1]) else MOST_CLASSES):
+    most = _MOST_COLOURS if is_colour(values[-1]) else MOST_CLASSES
+    if len(values) > most or _has_smoothed_edges(mask.values, len(values)):
         return _too_many(f"The mask {path!r} has", len(values))
     palette = np.array(mask.palette or [], int).reshape(-1, 3)
     colours = {value: tuple(palette[value].tolist()) for value in values if 0 <= value < len(palette)}
@@ -88,6 +90,15 @@ def _distinct(values: np.ndarray) -> list[int]:
     """Return the distinct values, rising. Only the few pixels that differ from the one before have to be sorted."""
     flat = values.ravel()
     return np.union1d(flat[:1], flat[1:][flat[1:] != flat[:-1]]).tolist()
+
+
+def _has_smoothed_edges(values: np.ndarray, count: int) -> bool:
+    """Return whether many of a mask's `count` values fill no square of 2 x 2 pixels, as a class would."""
+    if count <= _MOST_THIN_VALUES:
+        return False
+    corner = values[:-1, :-1]
+    is_filled = (corner == values[1:, :-1]) & (corner == values[:-1, 1:]) & (corner == values[1:, 1:])
+    return count - len(_distinct(corner[is_filled])) > _MOST_THIN_VALUES
 
 
 def _too_many(subject: str, count: int) -> UserError:
@@ -114,6 +125,7 @@ class _Survey:
         listed = None
         if self.data.mask_classes:
             listed = read_classes(self.data.mask_classes, self.ignore_index)
+            self._note_ignored_class(read_classes(self.data.mask_classes, None))
         train_folder = MaskFolder(self.data.masks, "data.masks")
         val_folder = MaskFolder(self.data.val_masks, "data.val_masks")
         train_masks = self._chosen(train_folder, splits.train, most_train)
@@ -200,6 +212,14 @@ class _Survey:
             raise UserError(f"The masks of data.masks have {found}.\n{cure}")
         if not val.keys() & set(classes.values):
             raise UserError("Every pixel of data.val_masks is ignored.\nCheck these masks and eval.ignore_index.")
+
+    def _note_ignored_class(self, listed: MaskClasses) -> None:
+        for value, name in zip(listed.values, listed.names, strict=True):
+            if value == self.ignore_index:
+                self.warnings.append(
+                    f"{name!r} of data.mask_classes has the value {value}, so it does not count. If it should, set "
+                    "eval.ignore_index=null."
+                )
 
     def _note_doubts(self, classes: MaskClasses, train: dict[int, str], val: dict[int, str]) -> None:
         unlearnt = [

@@ -54,6 +54,8 @@ def read_classes(path: str, ignore_index: int | None) -> MaskClasses:
     """Return the classes of a text file. A line is a name, a value and a name, or a colour and a name."""
     names: dict[int, str] = {}
     lines = [line.strip() for line in _text_of(path).splitlines() if line.strip()]
+    if _has_header(lines):
+        lines = lines[1:]
     for number, line in enumerate(lines):
         value, name = _value_and_name(line, number)
         if value in names:
@@ -65,6 +67,12 @@ def read_classes(path: str, ignore_index: int | None) -> MaskClasses:
     if len(names) > MOST_CLASSES:
         raise UserError(f"data.mask_classes lists {len(names):,} classes, above the limit of {MOST_CLASSES:,}.")
     return _classes(names, ignore_index)
+
+
+def _has_header(lines: list[str]) -> bool:
+    """Return whether the first line names the columns of a table, as `name,r,g,b` does."""
+    has_value = [any(re.fullmatch(pattern, line[:200]) for pattern in _LINES[:-1]) for line in lines[:2]]
+    return has_value == [False, True] and bool(re.search(r"[,;\t]", lines[0]))
 
 
 def _classes(names: dict[int, str], ignore_index: int | None) -> MaskClasses:

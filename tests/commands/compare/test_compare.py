@@ -260,3 +260,18 @@ def test_a_signal_ends_the_whole_comparison(images):
     Path("signalled").touch()
     output = command.wait(1)
     assert "== third" not in output and "top-1 %" in output and not Path("c.json").exists()
+
+
+def test_less_than_a_point_of_miou_is_no_change():
+    headline = TOP1._replace(key="miou")
+    for loss, verdict in ((0.5, "no measurable change"), (1.5, "worse")):
+        scores = {"start": [50, 51, 52, 53], "run": [50 - loss, 51.01 - loss, 52 - loss, 53 - loss]}
+        start, run = ({"miou": sum(row) / 4, IMAGE_SCORES: row, "skipped": {}} for row in scores.values())
+        (row,) = finished_rows([run | {"start": start}], headline)
+        assert row["against_start"]["p"] < 0.001 and row["against_start"]["verdict"] == verdict
+
+
+@pytest.mark.slow
+def test_a_model_may_have_its_own_normalisation(images):
+    rows, _ = compare([UNTRAINED, "{name:convnet,width:2,size:16,mean:[0.1,0.2,0.3]}"], *images)
+    assert [row["config"]["data"]["mean"][0] for row in rows] == [0.485, 0.1]

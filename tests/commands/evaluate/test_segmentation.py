@@ -15,7 +15,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from sslrun.models.config import ConvNetConfig
 from sslrun.models.convnet import ConvNet
-from tests.support.commands import Command, refused
+from tests.support.commands import TINY, Command, refused, train
 from tests.support.masks import write_scenes
 
 CONVNET = ["model=convnet", "model.width=4", "data.size=32", "data.workers=0"]
@@ -143,3 +143,17 @@ def test_dinov2_segments_camvid(real_images):
         0, 900
     )
     assert json.loads(Path("s.json").read_text())["miou"] > 52
+
+
+@pytest.mark.slow
+def test_a_runs_masks_come_with_its_ignore_index():
+    keys = [*write_scenes("."), *TINY, "train.steps=1", "eval.every_steps=0", "eval.ignore_index=null"]
+    train(*keys, "run.dir=run")
+    assert segment("run.dir=run")["class_names"] == ["0", "1", "2", "255"]
+    assert segment("run.dir=run", "eval.ignore_index=255")["class_names"] == ["0", "1", "2"]
+    Command("compare", "compare.models=[run]", "compare.start=false", "out=c.json").wait()
+    assert json.loads(Path("c.json").read_text())["rows"][0]["class_names"] == ["0", "1", "2", "255"]
+
+
+def test_a_key_of_another_protocol_names_that_protocol():
+    assert "It goes with eval=segmentation" in refused("model=convnet", "eval.ignore_index=0", command="evaluate")

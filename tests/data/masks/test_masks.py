@@ -98,6 +98,24 @@ def test_doubtful_masks_get_a_warning():
     assert "White in the colour masks is ignored" in opened().warnings[0]
 
 
+def test_a_listed_class_that_does_not_count_gets_a_warning():
+    Path("classes.txt").write_text("0 sky\n1 tree\n2 car\n255 road\n")
+    assert "'road' of data.mask_classes has the value 255" in opened(mask_classes="classes.txt").warnings[0]
+    assert opened(None, mask_classes="classes.txt").warnings == []
+
+
+def test_smoothed_edges_are_refused_and_many_classes_are_not():
+    def in_squares(mask):
+        rows, columns = np.indices(mask.shape)
+        return Image.fromarray((rows // 2 % 8 * 8 + columns // 2 % 8).astype(np.uint8))
+
+    rewrite(in_squares)
+    assert len(opened().train.classes) == 64
+    rewrite(lambda mask: Image.fromarray(mask > 27).convert("L").rotate(17, Image.Resampling.BICUBIC))
+    with pytest.raises(UserError, match="without smoothed edges"):
+        opened()
+
+
 def with_value(value):
     return lambda mask: Image.fromarray(np.where(mask == 2, value, mask).astype(np.uint8))
 
@@ -180,6 +198,7 @@ def test_masks_are_matched_by_relative_path(kind):
     ("text", "values", "ignored"),
     [
         ("sky\r\ntraffic light\r\n\r\n", [0, 1], [255]),
+        ("name,r,g,b\nsky,128,128,128\ntraffic light,0,1,2\n", [128, 2**24 + 258], [255]),
         ("7 sky\n3, traffic light\n0: ignore", [7, 3], [0, 255]),
         ("128 128 128\tsky\ntraffic light,0,1,2\n", [128, 2**24 + 258], [255]),
     ],
