@@ -65,7 +65,7 @@ def write_ruinable(root):
     write_start(weights)
     common = [*RUN, f"model.weights={weights}"]
     labelled = [*common, f"data.path={root / 'train'}"]
-    validated = [*labelled, f"data.val_path={root / 'val'}"]
+    validated = [*labelled, f"data.val_path={root / 'val'}", "monitor.knn_images=0"]
     return Ruinable(weights, validated, labelled, [*common, f"data.path={root / 'flat'}"])
 
 
