@@ -30,7 +30,7 @@ _COMMON: Keys = {
 _OF_MODE: dict[str, Keys] = {
     "last_blocks": {},
     "full": {"optim.layer_decay": 0.8},
-    "lora": {"optim.base_lr": 1.4e-3, "adapt.head_lr_factor": 2.0},
+    "lora": {"optim.base_lr": 1.4e-3},
 }
 
 _WITH_BATCH_NORM: Keys = {"optim.base_lr": 2e-3, "optim.layer_decay": 1.0, "adapt.update_batch_norm": True}
@@ -48,17 +48,16 @@ _VIEWS: Keys = {
 }
 
 _SELF_DISTILLATION: Keys = {
-    "loss.hidden_dim": 512,
-    "loss.output_dim": 256,
-    "loss.batch_norm": True,
-    "loss.output_norm": True,
+    "loss.projector": False,
+    # With DINO's running centre, good features lose directions and gain nothing.
+    "loss.sinkhorn_iterations": 3,
     "loss.prototypes": 2048,
     "loss.momentum": 0.9,
     "loss.final_momentum": 0.99,
     "loss.temperature": 0.1,
     "loss.teacher_temperature": 0.04,
     "loss.final_teacher_temperature": 0.04,
-    "loss.freeze_epochs": 1e6,
+    "loss.freeze_epochs": 0.0,
 }
 
 _OF_METHOD: dict[str, Keys] = {
@@ -69,6 +68,10 @@ _OF_METHOD: dict[str, Keys] = {
     "dinov2": _VIEWS | _SELF_DISTILLATION,
     **dict.fromkeys(("barlow_twins", "lejepa", "moco_v2", "moco_v3", "simsiam", "swav"), _VIEWS),
 }
+
+_HEAD_BASE_LR = 2.8e-3
+_PROTOTYPE_BASE_LR = 2.8e-2
+"""A head that has only prototypes gets this rate, since they have to travel far from their random start."""
 
 _FOLLOWS_THE_CHOICE_OF = {
     "loss.projector": ("loss.hidden_dim", "loss.output_dim"),
@@ -111,29 +114,36 @@ def adaptation_keys(
 ) -> Keys:
     """Return the keys that an adaptation sets: those that the config has, and that the user has not `chosen`."""
     name = settled_name(values, previous, architecture)
-    method = str(values["loss"].get("name"))
-    keys = _COMMON | _OF_METHOD.get(method, {}) | _OF_MODE[name]
+    closed = chosen | {key for key, causes in _FOLLOWS_THE_CHOICE_OF.items() if not chosen.isdisjoint(causes)}
+    if "optim.name" in chosen and values["optim"].get("name") != _COMMON["optim.name"]:
+        closed.add("optim")  # Our rates are AdamW's.
+    began_with: Mapping[str, Any] = {}
+    if previous is not None and previous.get("adapt", {}).get("name") == name:
+        # A run keeps these, even where a later version has other defaults.
+        began_with = previous
+    keys = {"adapt.name": name}
+    for key, value in _defaults(name, values, closed, architecture).items():
+        section, _, field = key.partition(".")
+        is_closed = key in closed or (section in closed and section != "adapt")
+        if field in values[section] and not is_closed:
+            keys[key] = began_with.get(section, {}).get(field, value)
+    return keys
+
+
+def _defaults(name: str, values: Mapping[str, Any], closed: set[str], architecture: Architecture) -> Keys:
+    keys = _COMMON | _OF_METHOD.get(str(values["loss"].get("name")), {}) | _OF_MODE[name]
     if architecture.has_batch_norm and name != "lora":
         keys |= _WITH_BATCH_NORM
+    if closed.isdisjoint(("train.epochs", "train.steps")):
+        keys |= _LENGTH
     if values["model"].get("name") == "timm":
         # It is 0 there anyway, and many of timm's constructors refuse the argument.
         del keys["model.drop_path"]
-    if chosen.isdisjoint(("train.epochs", "train.steps")):
-        keys |= _LENGTH
-    closed = chosen | {key for key, causes in _FOLLOWS_THE_CHOICE_OF.items() if not chosen.isdisjoint(causes)}
-    if "optim.name" in chosen and values["optim"].get("name") != keys["optim.name"]:
-        closed.add("optim")  # Our rates are AdamW's.
+    keeps_projector = "loss.projector" in closed and values["loss"].get("projector")
+    head_lr = _HEAD_BASE_LR
+    if "loss.prototypes" in keys and not keeps_projector:
+        head_lr = _PROTOTYPE_BASE_LR
+    keys["adapt.head_lr_factor"] = round(head_lr / keys["optim.base_lr"], 1)
     if "optim" in closed:
         keys["adapt.head_lr_factor"] = 1.0  # That group's rate is one for random weights already.
-
-    found = {"adapt.name": name}
-    is_continued = previous is not None and previous.get("adapt", {}).get("name") == name
-    for key, value in keys.items():
-        section, _, field = key.partition(".")
-        if key in closed or field not in values[section] or (section in closed and section != "adapt"):
-            continue
-        if previous is not None and is_continued:
-            # A run keeps what it began with, even where a later version has another default.
-            value = previous[section].get(field, value)
-        found[key] = value
-    return found
+    return keys

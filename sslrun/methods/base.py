@@ -38,7 +38,7 @@ class Method(nn.Module, abc.ABC):
     """The submodule that is validated, evaluated and exported."""
     embedding: ClassVar[str | None] = None
     """The output, [n, dim] or [n, views, dim], that could collapse. The alarm watches it besides the features."""
-    couples_samples: ClassVar[bool] = True
+    couples_samples: bool = True
     """False when the loss is a mean of terms of one sample each, which saves a pass under accumulation."""
     loss_only_outputs: ClassVar[tuple[str, ...]] = ()
     """Outputs that only `loss` reads. They are freed after it, and `after_step` does not get them."""

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from sslrun.data.config import ViewsConfig
 from sslrun.methods.base import Method, Outputs, encode_views, project
 from sslrun.methods.parts.dino_head import SelfDistillationConfig, dino_head
 from sslrun.methods.parts.ema_teacher import Teacher
-from sslrun.methods.parts.sinkhorn import cross_view_entropy
+from sslrun.methods.parts.sinkhorn import TemperedScores, cross_view_entropy, sinkhorn
 from sslrun.models.backbone import Backbone
 from sslrun.runtime.comm import mean
 from sslrun.schedules import Progress
@@ -21,6 +21,12 @@ class DINOConfig(SelfDistillationConfig):
         "DINO's centre keeps this share of itself in a step, and takes the rest from the teacher's mean scores.",
         at_least=0,
         at_most=1,
+    )
+    _: KW_ONLY  # So that a subclass may add keys without a default.
+    sinkhorn_iterations: int = setting(
+        "Sinkhorn's algorithm centres the teacher's scores in this many rounds; 0 subtracts DINO's centre instead.",
+        0,
+        at_least=0,
     )
 
 
@@ -42,6 +48,8 @@ class DINO(Method):
         self.head = dino_head(config, backbone.feature_dim)
         self.teacher = Teacher(self, ["backbone", "head"])
         self.register_buffer("center", torch.zeros(config.prototypes))
+        if config.sinkhorn_iterations:
+            self.couples_samples = True
 
     def encode(self, batch: Batch) -> Outputs:
         teacher_features = encode_views(self.teacher["backbone"], batch, range(self.views.global_count))
@@ -55,8 +63,11 @@ class DINO(Method):
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         t = outputs["teacher"].detach()  # [n, global views, prototypes]
         s = outputs["student"]  # [n, views, prototypes]
-        teacher_logits = (t - self.center) / self.config.teacher_temperature_at(progress)
-        targets = teacher_logits.softmax(dim=2)
+        temperature = self.config.teacher_temperature_at(progress)
+        if self.config.sinkhorn_iterations:
+            targets = sinkhorn(t.flatten(0, 1), TemperedScores(temperature), self.config.sinkhorn_iterations)(t)
+        else:
+            targets = ((t - self.center) / temperature).softmax(dim=2)
         return cross_view_entropy(targets, s / self.config.temperature)
 
     def frozen(self, progress: Progress) -> tuple[str, ...]:

@@ -24,7 +24,8 @@ slow = pytest.mark.slow
         pytest.param(
             "convnet", "byol", "adapt=last_blocks adapt.blocks=2 adapt.update_batch_norm=true", SHARDED, marks=slow
         ),
-        pytest.param("vit", "dino", "adapt=full", FSDP, marks=slow),
+        pytest.param("vit", "dino", "adapt=full loss.projector=false", f"{FSDP} {PARTS}", marks=slow),
+        full("vit", "dinov2", "adapt=last_blocks loss.projector=false", f"{SHARDED} {PARTS}"),
         full("vit", "vicreg", "adapt=last_blocks", f"{FSDP} distributed.reshard_after_forward=false {PARTS}"),
         full("vit", "dino", "adapt=lora", f"{FSDP} distributed.cpu_offload=true"),
         full("vit", "mae", "adapt=lora", SHARDED),

@@ -142,6 +142,17 @@ def test_dino_with_its_centre_and_temperature_schedule(theirs):
 
 
 @pytest.mark.usefixtures("_block_sizes")
+def test_dino_with_sinkhorns_algorithm(theirs):
+    from lightly.loss.swav_loss import sinkhorn
+
+    method = method_of("dino", "loss.temperature=0.1", "loss.sinkhorn_iterations=3")
+    outputs = {"teacher": cosines(6, 2, 11).detach(), "student": cosines(6, 4, 11)}
+    targets = sinkhorn(outputs["teacher"].flatten(0, 1), epsilon=0.07).log().view(6, 2, 11)
+    expected = theirs.DINOLoss(11)(list(targets.unbind(1)), list(outputs["student"].unbind(1)), teacher_temp=1.0)
+    assert_same(method.loss(outputs, LATE), expected, outputs["student"])
+
+
+@pytest.mark.usefixtures("_block_sizes")
 def test_dinov2(theirs):
     """lightly centres with a moving mean, and the paper with Sinkhorn's algorithm.
 

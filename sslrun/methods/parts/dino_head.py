@@ -1,7 +1,7 @@
 """The head and the keys that DINO and DINOv2 share."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 from torch import nn
@@ -31,6 +31,11 @@ class SelfDistillationConfig(MomentumConfig):
     freeze_epochs: float = setting(
         "The last layer of the head stays frozen for this many epochs at the start.", at_least=0
     )
+    _: KW_ONLY  # So that a subclass may add keys without a default.
+    projector: bool = setting(
+        "Three layers project the features before the prototypes score them; false scores the features themselves.",
+        True,
+    )
 
     def teacher_temperature_at(self, progress: Progress) -> float:
         temperatures = [self.teacher_temperature, self.final_teacher_temperature]
@@ -39,6 +44,8 @@ class SelfDistillationConfig(MomentumConfig):
 
 def dino_head(config: SelfDistillationConfig, feature_dim: int) -> nn.Sequential:
     """Return DINO's head, which has three layers called `mlp` and then the `prototypes`."""
+    if not config.projector:
+        return nn.Sequential(OrderedDict(mlp=nn.Sequential(), prototypes=Prototypes(feature_dim, config.prototypes)))
     widths = [feature_dim, config.hidden_dim, config.hidden_dim, config.output_dim]
     layers = mlp(widths, config.batch_norm, last_norm=config.output_norm, activation=nn.GELU)
     initialize_linears(layers)

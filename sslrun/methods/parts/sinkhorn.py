@@ -37,8 +37,21 @@ class PrototypeScorer:
         return embeddings.shape[1:-1].numel() * len(self.directions)
 
 
+@dataclass(frozen=True)
+class TemperedScores:
+    """Takes the place of a `PrototypeScorer` where the embeddings are the cosine similarities already."""
+
+    temperature: float
+
+    def __call__(self, cosines: Tensor) -> Tensor:
+        return cosines / self.temperature
+
+    def row_elements(self, cosines: Tensor) -> int:
+        return cosines.shape[1:].numel()
+
+
 @torch.no_grad()
-def sinkhorn(embeddings: Tensor, score: PrototypeScorer, iterations: int) -> Assign:
+def sinkhorn(embeddings: Tensor, score: PrototypeScorer | TemperedScores, iterations: int) -> Assign:
     """Return the assignment that spreads the `embeddings` [n, ..., dim] of all ranks evenly (Sinkhorn-Knopp).
 
     Ranks may hold unequal numbers of rows, and each place in the middle dimensions is balanced on its own.
