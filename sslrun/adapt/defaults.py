@@ -63,7 +63,8 @@ _SELF_DISTILLATION: Keys = {
 _OF_METHOD: dict[str, Keys] = {
     "simclr": _VIEWS | {"loss.projector": False, "loss.temperature": 0.2},
     "byol": _VIEWS | {"loss.hidden_dim": 512, "loss.output_dim": 128, "loss.momentum": 0.9},
-    "vicreg": _VIEWS | {"loss.hidden_dim": 512, "loss.output_dim": 512},
+    # VICReg's terms have weights of 25, which the anchor has to match.
+    "vicreg": _VIEWS | {"adapt.anchor": 25.0, "loss.hidden_dim": 512, "loss.output_dim": 512},
     "dino": _VIEWS | _SELF_DISTILLATION,
     "dinov2": _VIEWS | _SELF_DISTILLATION,
     **dict.fromkeys(("barlow_twins", "lejepa", "moco_v2", "moco_v3", "simsiam", "swav"), _VIEWS),

@@ -12,6 +12,7 @@ import statistics
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 
+from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.runtime.hardware import cores
 from tools.benchmarks.adapting_trials import Trial, link_images, score_of
 from tools.benchmarks.report import best_device, print_machine, print_table
@@ -24,16 +25,17 @@ Result = dict[str, float]
 
 
 def trials_of(part: str, options: argparse.Namespace) -> list[Trial]:
+    """Return the trials of a part. Their lengths let two cores run the table in little more than an hour."""
     vit = options.vit
     if part == "default":
-        return [Trial("eurosat", vit, 56), Trial("eurosat", options.resnet, 64)]
-    if part == "methods":
-        sized = itertools.product(options.sizes, ("eurosat", "cifar10"), _METHODS)
-        return [Trial(images, vit, size, (f"loss={method}",)) for size, images, method in sized]
-    if part == "modes":
-        modes = ("adapt=lora", "adapt=full", "adapt=none train.batch_size=32")
-        return [Trial("eurosat", vit, 56, tuple(mode.split())) for mode in modes]
-    return [Trial("camvid", vit, 168, ("loss=simclr",))]
+        return [Trial("eurosat", vit, 56, 100), Trial("eurosat", options.resnet, 64, 300)]
+    if part == "camvid":
+        return [Trial("camvid", vit, 168, 50)]
+    trials = []
+    for size, images, method in itertools.product(options.sizes, ("eurosat", "cifar10"), _METHODS):
+        overrides = () if method == "simclr" else (f"loss={method}",)
+        trials.append(Trial(images, vit, size, 100 if size <= SMALL_IMAGE_SIDE else 60, overrides))
+    return trials
 
 
 def _kept(path: Path, trial: Trial, images: Path) -> Result:
@@ -44,14 +46,14 @@ def _kept(path: Path, trial: Trial, images: Path) -> Result:
 
 
 def _options() -> argparse.Namespace:
-    parts = ["default", "methods", "modes", "camvid"]
+    parts = ["default", "methods", "camvid"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder that holds eurosat_rgb/, cifar10/ and camvid/.")
     parser.add_argument("overrides", nargs="*", help="Keys for every training, to try other settings.")
     parser.add_argument("--held-out", action="store_true", help="Score a slice of the training images, for choosing.")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="The groups of rows.")
-    parser.add_argument("--steps", type=int, default=300, help="The length of each training.")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[56, 112], help="The pixels for each method.")
+    parser.add_argument("--steps", type=int, help="The length of every training, in place of each row's own.")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[56, 70], help="The pixels for each method.")
     parser.add_argument("--vit", default="hf://facebook/dinov2-small", help="The ViT's weights.")
     parser.add_argument("--resnet", default="hf://timm/resnet18.a1_in1k", help="The convnet's weights.")
     parser.add_argument("--jobs", type=int, default=1, help="The number of trials at a time.")
@@ -78,16 +80,17 @@ def main() -> None:
         rows = []
         for part in options.parts:
             for trial in trials_of(part, options):
-                keys = (*trial.overrides, f"train.steps={options.steps}", *options.overrides)
+                trial = trial._replace(steps=options.steps or trial.steps)
+                keys = (*trial.overrides, *options.overrides)
                 seeds = _SEEDS if part == "default" else _SEEDS[:1]
-                start = begin(trial._replace(overrides=()))
+                start = begin(Trial(trial.images, trial.weights, trial.size))
                 ends = [begin(trial._replace(overrides=(*keys, f"seed={seed}"))) for seed in seeds]
                 rows.append((trial, start, ends))
                 if part == "default":
-                    frozen = trial._replace(size=_PUBLISHED_SIZE)
+                    frozen = Trial(trial.images, trial.weights, _PUBLISHED_SIZE)
                     rows.append((frozen, begin(frozen), []))
         print_table(
-            ["network", "images", "pixels", "keys", "start", "end", "change", "minutes"],
+            ["network", "images", "pixels", "keys", "steps", "start", "end", "change", "minutes"],
             (_row(trial, start.result(), [end.result() for end in ends]) for trial, start, ends in rows),
         )
 
@@ -95,11 +98,12 @@ def main() -> None:
 def _row(trial: Trial, start: Result, ends: list[Result]) -> list[object]:
     network = [Path(trial.weights).name, trial.images, trial.size]
     if not ends:
-        return [*network, "frozen", f"{start['score']:.1f}", "", "", ""]
+        return [*network, "frozen", 0, f"{start['score']:.1f}", "", "", ""]
     scores = [end["score"] for end in ends]
     return [
         *network,
         " ".join(f"`{key}`" for key in trial.overrides) or "none",
+        trial.steps,
         f"{start['score']:.1f}",
         ", ".join(f"{score:.1f}" for score in scores),
         f"{statistics.mean(scores) - start['score']:+.1f}",

@@ -9,8 +9,9 @@ from urllib.parse import quote
 
 import sslrun
 
-_CIFAR_TRAIN_OF_A_CLASS = 300
+_CIFAR_TRAIN_OF_A_CLASS = 500
 _CIFAR_VAL_OF_A_CLASS = 200
+_SHARE_IN_THE_BANK = 0.5
 _ONLY_TRAINING = ("eval.every_steps=0", "monitor.probe=false", "train.log_every=50", "data.workers=0")
 
 
@@ -19,12 +20,16 @@ class Trial(NamedTuple):
     """One of eurosat, cifar10 and camvid."""
     weights: str
     size: int
+    steps: int = 0
     overrides: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
         """Return a file name that no other trial has."""
-        return quote(",".join([self.images, Path(self.weights).name, str(self.size), *self.overrides]), safe=",=")
+        return quote(
+            ",".join([self.images, Path(self.weights).name, str(self.size), str(self.steps), *self.overrides]),
+            safe=",=",
+        )
 
 
 def link_images(data: Path, folder: Path, held_out: bool) -> None:
@@ -62,25 +67,27 @@ def _link(files: Iterable[Path], folder: Path) -> None:
 
 
 def score_of(trial: Trial, folder: Path) -> dict[str, float]:
-    """Return the score of the run's last checkpoint, and the minutes of its training. Without keys there is no run."""
+    """Return the score of the run's last checkpoint, and the minutes of its training. Without steps there is no run."""
     weights = f"model.weights={trial.weights}"
-    if not trial.overrides:
+    if not trial.steps:
         return {"score": _score(trial, folder, weights)}
     with tempfile.TemporaryDirectory() as run_dir:
         start = time.monotonic()
         train_path, *_ = _paths(trial, folder)
-        keys = ["data=folder", train_path, f"data.size={trial.size}", *_ONLY_TRAINING, *trial.overrides]
-        sslrun.train(weights, f"run.dir={run_dir}", *keys)
+        keys = ["data=folder", train_path, f"data.size={trial.size}", f"train.steps={trial.steps}", *_ONLY_TRAINING]
+        sslrun.train(weights, f"run.dir={run_dir}", *keys, *trial.overrides)
         minutes = (time.monotonic() - start) / 60
         return {"score": _score(trial, folder, f"run.dir={run_dir}"), "minutes": minutes}
 
 
 def _score(trial: Trial, folder: Path, network: str) -> float:
     """Return the mIoU on CamVid, and else the kNN accuracy."""
-    protocol, score = ("segmentation", "miou") if trial.images == "camvid" else ("knn", "top1")
+    protocol, score = ["eval=knn", f"data.fraction={_SHARE_IN_THE_BANK}"], "top1"
+    if trial.images == "camvid":
+        protocol, score = ["eval=segmentation"], "miou"
     with tempfile.TemporaryDirectory() as scratch:
         keys = [*_paths(trial, folder), f"data.size={trial.size}", "data.workers=0", f"out={scratch}/scores.json"]
-        return sslrun.evaluate(network, f"eval={protocol}", "data=folder", *keys)[score]
+        return sslrun.evaluate(network, *protocol, "data=folder", *keys)[score]
 
 
 def _paths(trial: Trial, folder: Path) -> list[str]:
