@@ -43,7 +43,7 @@ class AdaptConfig(Section):
     )
     anchor_feature_weight: float = setting(
         "Within the anchor's loss, the image's feature has this weight, and the relations between patches have 1.",
-        0.1,
+        1.0,
         at_least=0,
     )
     update_batch_norm: bool = setting(

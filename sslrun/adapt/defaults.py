@@ -33,7 +33,12 @@ _OF_MODE: dict[str, Keys] = {
     "lora": {"optim.base_lr": 1.4e-3},
 }
 
-_WITH_BATCH_NORM: Keys = {"optim.base_lr": 2e-3, "optim.layer_decay": 1.0, "adapt.update_batch_norm": True}
+_WITH_BATCH_NORM: Keys = {
+    "optim.base_lr": 2e-3,
+    "optim.layer_decay": 1.0,
+    "adapt.update_batch_norm": True,
+    "adapt.anchor_feature_weight": 0.1,
+}
 
 _VIEWS: Keys = {
     "views.global_scale": [0.3, 1.0],
@@ -48,6 +53,7 @@ _VIEWS: Keys = {
 }
 
 _SELF_DISTILLATION: Keys = {
+    "adapt.anchor_feature_weight": 0.1,
     "loss.projector": False,
     # With DINO's running centre, good features lose directions and gain nothing.
     "loss.sinkhorn_iterations": 3,
@@ -60,11 +66,25 @@ _SELF_DISTILLATION: Keys = {
     "loss.freeze_epochs": 0.0,
 }
 
+_BYOL: Keys = {
+    "adapt.anchor_feature_weight": 0.3,
+    "loss.hidden_dim": 512,
+    "loss.output_dim": 128,
+    "loss.momentum": 0.9,
+}
+
+_VICREG: Keys = {
+    # VICReg's own terms have weights of 25, which the anchor has to match.
+    "adapt.anchor": 25.0,
+    "adapt.anchor_feature_weight": 0.4,
+    "loss.hidden_dim": 512,
+    "loss.output_dim": 512,
+}
+
 _OF_METHOD: dict[str, Keys] = {
     "simclr": _VIEWS | {"loss.projector": False, "loss.temperature": 0.2},
-    "byol": _VIEWS | {"loss.hidden_dim": 512, "loss.output_dim": 128, "loss.momentum": 0.9},
-    # VICReg's terms have weights of 25, which the anchor has to match.
-    "vicreg": _VIEWS | {"adapt.anchor": 25.0, "loss.hidden_dim": 512, "loss.output_dim": 512},
+    "byol": _VIEWS | _BYOL,
+    "vicreg": _VIEWS | _VICREG,
     "dino": _VIEWS | _SELF_DISTILLATION,
     "dinov2": _VIEWS | _SELF_DISTILLATION,
     **dict.fromkeys(("barlow_twins", "lejepa", "moco_v2", "moco_v3", "simsiam", "swav"), _VIEWS),
