@@ -28,4 +28,4 @@ def job(composed: Composed) -> None:
         )
 
 
-main = App("submit", job, command.DEFAULTS, numbered=("run.dir",), sweeps_in_run_dir=True)
+main = App("submit", job, command.DEFAULTS, numbered=("run.dir",), sweeps_in_run_dir=True, show=print)

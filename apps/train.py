@@ -15,4 +15,4 @@ def job(composed: Composed) -> None:
         control.signal = signal.Signals[run.stopped_by]
 
 
-main = App("train", job, numbered=("run.dir",), sweeps_in_run_dir=True)
+main = App("train", job, numbered=("run.dir",), sweeps_in_run_dir=True, show=print)

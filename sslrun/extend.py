@@ -17,7 +17,13 @@ from sslrun.methods.parts.draws import step_generator, to_device
 from sslrun.methods.parts.ema_teacher import Teacher
 from sslrun.methods.parts.masks import blockwise_patch_order, random_patch_order
 from sslrun.methods.parts.queue import Queue, fit_queue
-from sslrun.methods.parts.sinkhorn import PrototypeScorer, cross_view_entropy, sinkhorn, swapped_prediction
+from sslrun.methods.parts.sinkhorn import (
+    PrototypeScorer,
+    TemperedScores,
+    cross_view_entropy,
+    sinkhorn,
+    swapped_prediction,
+)
 from sslrun.models.backbone import Backbone
 from sslrun.models.config import ModelConfig
 from sslrun.models.heads import Prototypes, mlp
@@ -45,6 +51,7 @@ __all__ = [
     "SelfDistillationConfig",
     "Source",
     "Teacher",
+    "TemperedScores",
     "TransformerBlock",
     "UserError",
     "ViewsConfig",

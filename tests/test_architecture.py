@@ -16,7 +16,7 @@ LEVELS = {
     """,
     "sslrun.data": """
         config batch source datasets sampler subset fingerprint in_memory images index sources locate splits
-        views loading masks
+        views masks loading
     """,
     "sslrun.commands": "train check doctor evaluate compare embed export pack submit",
 }

@@ -54,7 +54,7 @@ def test_the_keys_in_the_text_exist():
     sections = "|".join({key.partition(".")[0] for key in known})
     for page in PAGES:
         spans = " ".join(re.findall(r"`([^`]+)`", prose(page)))
-        named = set(re.findall(rf"(?<![\w./-])(?:{sections})\.(?!log\b|csv\b|py\b)[a-z_]+", spans))
+        named = set(re.findall(rf"(?<![\w./-])(?:{sections})\.(?!log\b|csv\b|safetensors\b|py\b)[a-z_]+", spans))
         assert named - known == set(), page.name
 
 

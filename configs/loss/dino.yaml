@@ -1,5 +1,6 @@
 # by_size gives its first value up to data.size=64, and above that its second, the paper's for ImageNet.
 name: dino
+projector: true
 hidden_dim: ${by_size:512,2048}
 output_dim: 256
 batch_norm: ${by_size:true,false}
@@ -14,3 +15,4 @@ temperature_warmup_epochs: 30
 # In a short run on small images, prototypes that learn collapse to a few directions.
 freeze_epochs: ${by_size:1000,1}
 center_momentum: 0.9
+sinkhorn_iterations: 0

@@ -9,6 +9,7 @@ model:
   drop_path: ${by_size:0.0,0.3}
 loss:
   name: dinov2
+  projector: true
   hidden_dim: ${by_size:256,2048}
   output_dim: ${by_size:64,256}
   batch_norm: false

@@ -48,13 +48,15 @@ class App:
     """The keys that name outputs, of which each job of a sweep gets its own."""
     sweeps_in_run_dir: bool = False
     """Whether Hydra's record of a sweep is kept, in `run.dir`."""
+    show: Callable[[str], None] | None = None
+    """It prints `--cfg job --resolve` for a command whose config follows `model.weights`, which Hydra cannot know."""
 
     def __call__(self, arguments: list[str]) -> None:
         """Call `job` for each job that the arguments ask for."""
         shown = _without_request_to_show(arguments)
-        if shown is not None:
-            # Hydra itself would print the config before it has followed model.weights.
-            self._run_under_hydra(shown, _show)
+        show = self.show
+        if shown is not None and show is not None:
+            self._run_under_hydra(shown, lambda config: show(_settled_yaml(config)))
             return
         single = self._compose_plain_run(arguments)
         if single is None:
@@ -128,10 +130,10 @@ def _without_request_to_show(arguments: list[str]) -> list[str] | None:
     return others
 
 
-def _show(config: DictConfig) -> None:
+def _settled_yaml(config: DictConfig) -> str:
     state = HydraConfig.get()
     settle(config, state.overrides.task, state)
-    print(OmegaConf.to_yaml(config, resolve=True), end="")
+    return OmegaConf.to_yaml(config, resolve=True).removesuffix("\n")
 
 
 def _remove_credentials(record: Path, config: DictConfig) -> None:

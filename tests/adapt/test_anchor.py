@@ -23,6 +23,7 @@ def features_and_relations(backbone, images):
 def test_the_loss_and_its_gradient_are_the_formulas(network, mode):
     keys = [*SMALL, "data.size=32" if network == "convnet" else "model.drop_path=0", "train.precision=fp64"]
     keys = [*start(network), *keys, f"adapt={mode}", "adapt.anchor_feature_weight=0.3", "views.local_count=1"]
+    keys += ["adapt.update_batch_norm=false"]
     results = []
     for weight in (0, 2.5):
         config = config_of(*keys, f"adapt.anchor={weight}")

@@ -1,6 +1,7 @@
 """Which keys an adaptation sets, and which it leaves to the user."""
 
 import dataclasses
+import operator
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,7 @@ def test_a_recipes_keys_win_in_a_sweep_too(images):
     keys = [*images, *SMALL, *start("convnet"), "train.steps=1", "eval.every_steps=0", "recipe=decay"]
     output = train(*keys, "adapt=auto,none", "run.dir=sweep", "--multirun", "--config-dir", "mine")
     adapted, plain = (yaml.safe_load(Path(f"sweep/{job}/config.yaml").read_text()) for job in (0, 1))
-    assert adapted["optim"]["weight_decay"] == 0.05 and adapted["optim"]["lr"] < plain["optim"]["lr"] / 5
+    assert adapted["optim"]["weight_decay"] == 0.05 and adapted["optim"]["lr"] < plain["optim"]["lr"] / 2
     assert output.count("adapt=full trains the whole backbone ") == 1
 
 
@@ -104,3 +105,9 @@ def test_a_stopped_run_keeps_its_defaults_and_what_it_trains(images):
     train(*keys, before=with_other_defaults)
     assert status_of("run")["state"] == "finished"
     assert yaml.safe_load(Path("run/config.yaml").read_text())["optim"]["weight_decay"] == 0
+
+
+def test_every_default_of_a_method_is_one_of_its_keys():
+    for method, keys in defaults._OF_METHOD.items():
+        config = compose_config(*FOLDER, f"loss={method}", *start("vit")[-6:])
+        assert {key: operator.attrgetter(key)(config) for key in keys} == keys

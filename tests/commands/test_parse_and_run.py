@@ -65,12 +65,12 @@ def test_copies_share_nothing_and_refuse_an_unknown_key():
         frozen_copy(config.data, sise=99)
 
 
-def test_keys_that_follow_the_images_or_the_weights_are_settled_in_the_plan_alone(images):
+def test_keys_that_follow_the_weights_are_settled_in_composing_and_those_of_the_images_in_the_plan(images):
     vit = ["model=vit_tiny", "model.width=64", "model.depth=1"]
     Command("export", *vit, "model.patch_size=8", "data.size=16", "out=vit.safetensors").wait()
     config = config_of(*images, *SMALL, *vit, "loss=supervised", "model.weights=vit.safetensors")
     settled = make_plan(config, 1).config
-    assert (config.loss.classes, config.model.patch_size) == (None, None)
+    assert (config.loss.classes, config.model.patch_size) == (None, 8)
     assert (settled.loss.classes, settled.model.patch_size) == (3, 8)
 
 

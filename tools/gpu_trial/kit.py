@@ -15,6 +15,7 @@ DEFAULT_FOLDER = ROOT / ".gpu-trial"
 ARCHIVES = {"cifar10": "cifar10.tar.xz", "photos": "photos.tar"}
 
 PREINSTALLED = (
+    "huggingface_hub",
     "numpy",
     "packaging",
     "pillow",
