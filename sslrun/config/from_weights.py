@@ -204,7 +204,7 @@ def _input_keys(
     patch = model.get("patch_size")
     if not (model["name"] in VIT_WIDTHS and isinstance(patch, int) and patch > 0):
         return keys
-    size = keys.get("data.size", data["size"])
+    size: Any = keys.get("data.size", data["size"])
     if "data.size" not in chosen:
         size = keys["data.size"] = in_whole_patches(size, patch)
     if views.get("local_size") is None and views.get("local_count") != 0 and "views.local_size" not in chosen:

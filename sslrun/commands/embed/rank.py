@@ -26,7 +26,7 @@ def embed_rank(job: Job, device: torch.device, cores: int) -> str:
     """Encode the images, and return the file with their features."""
     assert isinstance(job.eval, EmbedConfig)
     with logging_to_console(comm.rank() == 0):
-        job, network, context, digest = prepare(job, device, cores)
+        _, network, context, digest = prepare(job, device, cores)
         out = destination(job, digest, ".npz")
         source = context.source(job.eval.split)
         shape = [context.encoder.width]

@@ -15,6 +15,7 @@ MOST_CLASSES = 1024
 """This is above the 847 of ADE20K's full vocabulary. Masks with more values were blurred or compressed."""
 
 _LARGEST_FILE = 2**20
+_LONGEST_LINE = 200
 _IGNORED_NAME = "ignore"
 _GAP = r"[\s,;:]+"
 _COLOUR = rf"\(?(?P<red>\d+){_GAP}(?P<green>\d+){_GAP}(?P<blue>\d+)\)?"
@@ -53,10 +54,7 @@ def classes_of_values(values: set[int], ignore_index: int | None) -> MaskClasses
 def read_classes(path: str, ignore_index: int | None) -> MaskClasses:
     """Return the classes of a text file. A line is a name, a value and a name, or a colour and a name."""
     names: dict[int, str] = {}
-    lines = [line.strip() for line in _text_of(path).splitlines() if line.strip()]
-    if _has_header(lines):
-        lines = lines[1:]
-    for number, line in enumerate(lines):
+    for number, line in enumerate(_lines_of_classes(_text_of(path))):
         value, name = _value_and_name(line, number)
         if value in names:
             raise UserError(
@@ -69,10 +67,22 @@ def read_classes(path: str, ignore_index: int | None) -> MaskClasses:
     return _classes(names, ignore_index)
 
 
-def _has_header(lines: list[str]) -> bool:
-    """Return whether the first line names the columns of a table, as `name,r,g,b` does."""
-    has_value = [any(re.fullmatch(pattern, line[:200]) for pattern in _LINES[:-1]) for line in lines[:2]]
-    return has_value == [False, True] and bool(re.search(r"[,;\t]", lines[0]))
+def _lines_of_classes(text: str) -> list[str]:
+    """Return the lines without what a spreadsheet adds: quotes, empty cells and rows, and a table's header."""
+    lines = [line.replace('"', "").strip(",; \t") for line in text.splitlines()]
+    lines = [line for line in lines if line]
+    has_colour = [_matches(line, _LINES[:2]) for line in lines]
+    if any(has_colour):
+        first = has_colour.index(True)
+        return [line for number, line in enumerate(lines) if number >= first or _matches(line, _LINES[:3])]
+    has_value = [_matches(line, _LINES[:3]) for line in lines[:2]]
+    if has_value == [False, True] and re.search(r"[,;\t]", lines[0]):
+        return lines[1:]
+    return lines
+
+
+def _matches(line: str, patterns: tuple[str, ...]) -> bool:
+    return any(re.fullmatch(pattern, line[:_LONGEST_LINE]) for pattern in patterns)
 
 
 def _classes(names: dict[int, str], ignore_index: int | None) -> MaskClasses:
@@ -101,11 +111,11 @@ def _text_of(path: str) -> str:
 
 def _value_and_name(line: str, number: int) -> tuple[int, str]:
     """Return what a line says. Without a value of its own, it has its `number`."""
-    if len(line) > 200:
+    if len(line) > _LONGEST_LINE:
         raise UserError(f"data.mask_classes: the line {line[:40]!r}... is too long.\nGive each class its own line.")
     matches = (re.fullmatch(pattern, line) for pattern in _LINES)
     parts = next(match for match in matches if match).groupdict()
-    name = parts["name"].strip('"')
+    name = parts["name"]
     if "red" not in parts:
         return int(parts.get("value", number)), name
     colour = [int(parts[channel]) for channel in ("red", "green", "blue")]

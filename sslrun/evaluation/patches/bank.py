@@ -57,7 +57,7 @@ def build_bank(encoder: MapEncoder, images: MaskedImages, size: int, seed: int, 
     own: dict[int, tuple[Tensor, Tensor]] = {}
     tallies = torch.zeros(3, len(images.pairs), dtype=torch.int64)  # Readable, available and taken, for each image.
     for image in itertools.chain.from_iterable(encoder.own_batches(images, advance)):
-        counts = class_counts(image.mask, *image.patches.shape[:2], classes)
+        counts = class_counts(image.mask, image.patches.shape[0], image.patches.shape[1], classes)
         labelled = np.flatnonzero(counts.any(dim=1).cpu().numpy())
         quota = each + (image.place < remainder)
         chosen = labelled[sample_of(len(labelled), quota, seed, Stream.BANK, images.pairs[image.place].image)]

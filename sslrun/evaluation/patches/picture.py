@@ -45,9 +45,10 @@ class SegmentationPicture:
         width, height = self._sizes[image.place]
         tiles = [np.array(Image.fromarray(image.pixels).resize((width, height), Image.Resampling.BILINEAR))]
         for mask in (image.mask, prediction):
-            numbers = Image.fromarray(mask.int().cpu().numpy()).resize((width, height), Image.Resampling.NEAREST)
+            whole = Image.fromarray(mask.int().cpu().numpy())
+            numbers = np.asarray(whole.resize((width, height), Image.Resampling.NEAREST))
             self._shown[row, np.unique(numbers).tolist()] = 1
-            tiles.append(self._colours[np.asarray(numbers)])
+            tiles.append(self._colours[numbers])
         self._tiles[row, :, :height, :width] = torch.from_numpy(np.stack(tiles))
 
     def finished(self) -> Image.Image:

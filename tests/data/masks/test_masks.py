@@ -199,6 +199,11 @@ def test_masks_are_matched_by_relative_path(kind):
     [
         ("sky\r\ntraffic light\r\n\r\n", [0, 1], [255]),
         ("name,r,g,b\nsky,128,128,128\ntraffic light,0,1,2\n", [128, 2**24 + 258], [255]),
+        (
+            'Classes,,\n"name","r","g","b"\n"sky","128","128","128",\n,,,\ntraffic light,0,1,2',
+            [128, 2**24 + 258],
+            [255],
+        ),
         ("7 sky\n3, traffic light\n0: ignore", [7, 3], [0, 255]),
         ("128 128 128\tsky\ntraffic light,0,1,2\n", [128, 2**24 + 258], [255]),
     ],
