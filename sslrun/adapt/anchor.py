@@ -166,7 +166,7 @@ class _ViTAnchor(Anchor):
         (arguments, _), (_, tokens) = calls
         with torch.no_grad():
             start = self._encode_with_the_start(arguments)
-        return _outputs_of(backbone, tokens), start
+        return Encoded(*backbone.outputs_of(tokens)), start
 
     def _encode_with_the_start(self, arguments: tuple[Any, ...]) -> Encoded:
         if not self._shares_the_stem:
@@ -174,11 +174,7 @@ class _ViTAnchor(Anchor):
         tokens, _, _, rotation = arguments
         for block in self.network.blocks:
             tokens = block(tokens, None, False, rotation)
-        return _outputs_of(self.network, tokens)
-
-
-def _outputs_of(vit: VisionTransformer, tokens: Tensor) -> Encoded:
-    return Encoded(*vit.outputs_of(tokens))
+        return Encoded(*self.network.outputs_of(tokens))
 
 
 def attach_anchor(config: AdaptConfig, method: Method, blocks: int) -> None:

@@ -55,7 +55,7 @@ _VIEWS: Keys = {
 _SELF_DISTILLATION: Keys = {
     "adapt.anchor_feature_weight": 0.1,
     "loss.projector": False,
-    # With DINO's running centre, good features lose directions and gain nothing.
+    # With DINO's running centre, good features gain little, and often lose.
     "loss.sinkhorn_iterations": 3,
     "loss.prototypes": 2048,
     "loss.momentum": 0.9,

@@ -198,9 +198,11 @@ def _input_keys(
     own = description.preprocessing or _of_the_library(model)
     defaults = defaults_of(DataConfig)
     if own is not None:
-        wanted = {"size": _training_size(model, own.size), "mean": own.mean, "std": own.std}
+        wanted = {"size": own.size, "mean": own.mean, "std": own.std}
         keys = {f"data.{key}": value for key, value in wanted.items() if data.get(key) == defaults[key]}
     keys = {key: value for key, value in keys.items() if key not in chosen}
+    if "data.size" in keys:
+        keys["data.size"] = _training_size(model, keys["data.size"])
     patch = model.get("patch_size")
     if not (model["name"] in VIT_WIDTHS and isinstance(patch, int) and patch > 0):
         return keys
