@@ -1,7 +1,10 @@
 """With FSDP only rank 0 holds the whole model, on the host, and the initial weights are those of one process."""
 
 import copy
-import resource
+import ctypes
+import gc
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -96,14 +99,26 @@ def test_a_device_holds_its_shards_and_one_unit(images, offload, share):
         assert share < peak < share + 0.1
 
 
+def peak_memory():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def restart_peak_memory():
+    """A fork inherits the free blocks of earlier tests. They are resident, so filling them would not count."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # This lowers the peak to what is resident now.
+    return peak_memory()
+
+
 def host_peak_over_model(config, warm_up):
     return_freed_memory()
     meta_backbone(warm_up)
     build_learner(warm_up, precision_of(warm_up))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = restart_peak_memory()
     meta_backbone(config)
     method = build_learner(config, precision_of(config)).method
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / size_of(method)
+    return (peak_memory() - before) / size_of(method)
 
 
 @pytest.mark.slow
