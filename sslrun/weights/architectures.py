@@ -18,6 +18,11 @@ PUBLISHED_HEADS = {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16, 1408: 16, 1536: 
 _DINOV3_HEADS = {384: 6, 768: 12, 1024: 16, 1280: 20, 4096: 32}
 MOCO_V3_HEADS = 12
 
+# In timm, these build a ConvNeXt of any depths and widths. A tag changes no layer.
+CONVNEXT = "convnext_tiny"
+CONVNEXT_V2 = "convnextv2_tiny"
+DINOV3_CONVNEXT = "convnext_tiny.dinov3_lvd1689m"
+
 _TORCHVISION_RESNETS: dict[tuple[bool, tuple[int, ...]], str] = {
     (False, (2, 2, 2, 2)): "resnet18",
     (False, (3, 4, 6, 3)): "resnet34",
@@ -121,12 +126,14 @@ def _convnext(found: Found) -> Keys:
     tensors = found.tensors
     block = r"(?:blocks\.)?\d+\.(?:conv_dw|dwconv)\.weight"  # The names of timm, or those of Meta.
     kernels = [[name for name in tensors if re.fullmatch(rf"stages\.{stage}\.{block}", name)] for stage in range(4)]
-    return convnext_keys([len(names) for names in kernels], [tensors[names[0]].shape[0] for names in kernels])
+    widths = [tensors[names[0]].shape[0] for names in kernels]
+    arch = CONVNEXT_V2 if any(".grn." in name for name in tensors) else CONVNEXT
+    return convnext_keys([len(names) for names in kernels], widths, arch)
 
 
-def convnext_keys(depths: Sequence[int], widths: Sequence[int]) -> Keys:
+def convnext_keys(depths: Sequence[int], widths: Sequence[int], arch: str) -> Keys:
     options = {"depths": list(depths), "dims": list(widths)}
-    return {"name": "timm", "arch": "convnext_tiny", "stem": "standard", "options": options}
+    return {"name": "timm", "arch": arch, "stem": "standard", "options": options}
 
 
 def _convnet(found: Found) -> Keys:

@@ -25,11 +25,11 @@ from sslrun.runtime.atomic_files import flush_to_disk, nearest_existing
 from sslrun.weights.config import ExportConfig
 from sslrun.weights.export_code import equivalent_in, formats_of, library_code, onnx_code, transformers_code
 from sslrun.weights.from_run import is_run
+from sslrun.weights.in_transformers.choose import in_transformers
+from sslrun.weights.in_transformers.folder import CODE_FILE, MODEL_FILES, verify_processor, write_folder
 from sslrun.weights.model_folder import WEIGHTS_FILES
 from sslrun.weights.network import Network
 from sslrun.weights.sidecar import FOLDER_SIDECAR, FORMAT, sidecar_path
-from sslrun.weights.transformers_folder import CODE_FILE, MODEL_FILES, verify_processor, write_folder
-from sslrun.weights.transformers_models import in_transformers
 
 _TOLERANCE = 1e-4
 """The export's features may differ by this share of the largest feature."""

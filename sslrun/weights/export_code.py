@@ -13,9 +13,10 @@ from sslrun.models.libraries import LibraryBackbone, TorchvisionBackbone, torchv
 from sslrun.models.resnet import ResNet
 from sslrun.models.vit import VisionTransformer
 from sslrun.weights.export_vit import vit_in_timm
+from sslrun.weights.in_transformers.choose import in_transformers
+from sslrun.weights.in_transformers.model import TransformersModel
 from sslrun.weights.network import Network
 from sslrun.weights.preprocessing import Preprocessing
-from sslrun.weights.transformers_models import TransformersModel, in_transformers
 
 # Both give sslrun's very pixels. Pillow's resizing would round some of them the other way.
 _WITH_TORCH = """\

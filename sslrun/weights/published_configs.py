@@ -3,7 +3,15 @@
 from typing import Any
 
 from sslrun.errors import UserError
-from sslrun.weights.architectures import Keys, convnext_keys, resnet_keys, vit_name
+from sslrun.weights.architectures import (
+    CONVNEXT,
+    CONVNEXT_V2,
+    DINOV3_CONVNEXT,
+    Keys,
+    convnext_keys,
+    resnet_keys,
+    vit_name,
+)
 
 _SET_BY_SSLRUN = ("num_classes", "img_size")
 
@@ -100,7 +108,23 @@ def _dinov3(config: dict[str, Any]) -> Keys:
 
 def _dinov3_convnext(config: dict[str, Any]) -> Keys:
     _require(config, hidden_act="gelu", layer_norm_eps=1e-6)
-    return convnext_keys(config.get("depths") or [3, 3, 9, 3], config.get("hidden_sizes") or [96, 192, 384, 768])
+    return _any_convnext(config, DINOV3_CONVNEXT)
+
+
+def _convnext(config: dict[str, Any]) -> Keys:
+    _require(config, hidden_act="gelu", patch_size=4)
+    # It is that of the last norm alone. The published files have transformers' 1e-12 in place of their authors' 1e-6.
+    if config.get("layer_norm_eps", 1e-12) != 1e-12:
+        _require(config, layer_norm_eps=1e-6)
+    return _any_convnext(config, CONVNEXT_V2 if config["model_type"] == "convnextv2" else CONVNEXT)
+
+
+def _any_convnext(config: dict[str, Any], arch: str) -> Keys:
+    depths = config.get("depths") or [3, 3, 9, 3]
+    widths = config.get("hidden_sizes") or [96, 192, 384, 768]
+    if not len(depths) == len(widths) == 4:
+        raise Unsupported("it has not four stages")
+    return convnext_keys(depths, widths, arch)
 
 
 def _resnet(config: dict[str, Any]) -> Keys:
@@ -141,5 +165,7 @@ _TRANSLATIONS = {
     "vit": _vit,
     "vit_mae": _vit,
     "resnet": _resnet,
+    "convnext": _convnext,
+    "convnextv2": _convnext,
     "timm_wrapper": _timm,
 }

@@ -65,10 +65,28 @@ _RENAMINGS = {
     r"^layer_norm\.": "head.norm.",
 }
 
+_CONVNEXT_RENAMINGS = {
+    r"^convnext(?:v2)?\.": "",
+    r"^embeddings\.patch_embeddings\.": "stem.0.",
+    r"^embeddings\.layernorm\.": "stem.1.",
+    r"^encoder\.": "",
+    r"\.downsampling_layer\.": ".downsample.",
+    r"\.layers\.": ".blocks.",
+    r"\.dwconv\.": ".conv_dw.",
+    r"\.layernorm\.": ".norm.",
+    r"\.pwconv([12])\.": r".mlp.fc\1.",
+    r"\.grn\.": ".mlp.grn.",
+    r"\.layer_scale_parameter$": ".gamma",
+    r"^layernorm\.": "head.norm.",
+}
+"""transformers' ConvNeXt uses names of its ViTs and its ResNet for other layers, so it has a table of its own."""
+
 
 def with_our_names(tensors: Tensors, wanted: Collection[str]) -> Tensors:
     """Return the tensors renamed and joined. One that has a `wanted` name is left as it is."""
-    tensors = {_renamed(name, wanted): tensor for name, tensor in _from_sequential(tensors, wanted).items()}
+    if any(name.endswith("encoder.stages.0.layers.0.dwconv.weight") and name not in wanted for name in tensors):
+        return _from_convnext(tensors)
+    tensors = {_renamed(name, _RENAMINGS, wanted): tensor for name, tensor in _from_sequential(tensors, wanted).items()}
     for name in [name for name in tensors if name not in wanted]:
         if name.endswith(".attn.query.weight"):
             _join_attention(tensors, name.removesuffix("query.weight"))
@@ -81,12 +99,20 @@ def with_our_names(tensors: Tensors, wanted: Collection[str]) -> Tensors:
     return tensors
 
 
-def _renamed(name: str, wanted: Collection[str]) -> str:
-    for pattern, replacement in _RENAMINGS.items():
+def _renamed(name: str, renamings: dict[str, str], wanted: Collection[str] = ()) -> str:
+    for pattern, replacement in renamings.items():
         if name in wanted:
             break
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def _from_convnext(tensors: Tensors) -> Tensors:
+    """Rename the tensors of transformers' ConvNeXt. Its response normalisation has vectors with four dimensions."""
+    return {
+        _renamed(name, _CONVNEXT_RENAMINGS): tensor.flatten() if ".grn." in name else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def _from_sequential(tensors: Tensors, wanted: Collection[str]) -> Tensors:

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 from sslrun.models.config import ResNetConfig, ViTConfig
 from sslrun.weights.config import NetworkChoice, NetworkRunConfig
+from sslrun.weights.in_transformers.choose import in_transformers
 from sslrun.weights.network import load_network
-from sslrun.weights.transformers_models import in_transformers
 
 _VIT = ViTConfig("vit_tiny", patch_size=8, depth=4, width=32, heads=2, layer_scale=1.0, position_antialias=False)
 _RESNET = ResNetConfig("resnet18", stem="standard")

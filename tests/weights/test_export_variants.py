@@ -17,10 +17,10 @@ import sslrun
 from sslrun.errors import RunError, UserError
 from sslrun.models.config import ConvNetConfig, LibraryConfig, ModelConfig, ResNetConfig, ViTConfig
 from sslrun.models.vit import VisionTransformer
-from sslrun.weights import transformers_folder
 from sslrun.weights.config import ExportConfig, NetworkChoice, NetworkRunConfig
 from sslrun.weights.export import export
 from sslrun.weights.export_code import formats_of
+from sslrun.weights.in_transformers import folder as transformers_folder
 from sslrun.weights.network import load_network
 from tests.support.commands import Command, refused
 from tests.support.images import texture, write_image
@@ -48,8 +48,28 @@ VITS = {
     "bare rotary": (vit(rope_base=30.0), "DINOv3ViTModel"),
     "odd mlp": (vit(**DINOV2, mlp_width=49), "TimmWrapperModel"),
 }
+
+
+def convnext(arch, **options):
+    return LibraryConfig("timm", arch, options={"depths": [1, 1, 2, 1], "dims": [8, 16, 16, 24]} | options)
+
+
+CONVNEXTS = {
+    "convnext": (convnext("convnext_base", drop_path_rate=0.1), "ConvNextModel"),
+    "convnext with convolutions": (convnext("convnext_atto"), "ConvNextModel"),
+    "convnext v2": (convnext("convnextv2_atto"), "ConvNextV2Model"),
+    "dinov3 convnext": (convnext("convnext_small.dinov3_lvd1689m"), "DINOv3ConvNextModel"),
+    "convnext, other stem": (convnext("convnext_atto_ols"), "TimmWrapperModel"),
+    "convnext, other norm": (convnext("convnext_tiny", norm_eps=1e-2), "TimmWrapperModel"),
+    "convnext, norm first": (convnext("convnext_tiny_hnf"), "TimmWrapperModel"),
+    "convnext, other activation": (convnext("convnext_tiny", act_layer="relu"), "TimmWrapperModel"),
+}
 OTHERS = {
     "resnet18": (ResNetConfig("resnet18", stem="standard"), "ResNetModel"),
+    "resnet with stochastic depth": (
+        LibraryConfig("timm", "resnet18", options={"channels": [8, 16, 16, 32]}, drop_path=0.1),
+        "ResNetModel",
+    ),
     "timm's resnet": (LibraryConfig("timm", "resnet26", options={"channels": [8, 16, 16, 32]}), "ResNetModel"),
     "timm's other resnet": (LibraryConfig("timm", "test_resnet"), "TimmWrapperModel"),
     "timm's vit": (LibraryConfig("timm", "test_vit", options={"depth": 1, "patch_size": 8}), "ViTModel"),
@@ -73,8 +93,12 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, atol=2e-5 * expected.abs().max().item(), rtol=0)
 
 
+def images_for(network):
+    return torch.randn(2, 3, network.preprocessing.size, network.preprocessing.size)
+
+
 def assert_reads_back(path, network):
-    images = torch.randn(2, 3, SIZE, SIZE)
+    images = images_for(network)
     backbone, preprocess = sslrun.load(path)
     assert_same(backbone(images), network.backbone(images))
     assert preprocess == network.preprocessing
@@ -86,16 +110,16 @@ def in_a_fork(function, *arguments):
 
 
 @torch.no_grad()
-def through_transformers(cases):
+def through_transformers(cases, size=SIZE):
     from transformers import AutoModel
 
     for name, (model, class_name) in cases.items():
-        network = trained(model)
+        network = trained(model, size)
         export(network, ExportConfig(os.path.abspath("draft"), "transformers"))
         folder = Path("draft").rename(name)
         theirs, problems = AutoModel.from_pretrained(folder, output_loading_info=True)
         assert type(theirs).__name__ == class_name and not any(problems.values()), (name, problems)
-        images = torch.randn(2, 3, SIZE, SIZE)
+        images = images_for(network)
         output = theirs(images)
         features = output.pooler_output.flatten(1)
         if getattr(model, "pooling", None) == "mean":
@@ -110,6 +134,11 @@ def through_transformers(cases):
 @pytest.mark.slow
 def test_auto_model_loads_each_network_as_its_native_class_and_it_reads_back():
     in_a_fork(through_transformers, VITS | OTHERS)
+
+
+@pytest.mark.slow
+def test_a_convnext_gets_a_native_class_only_if_that_computes_the_same():
+    in_a_fork(through_transformers, CONVNEXTS, 64)
 
 
 @torch.no_grad()

@@ -28,10 +28,13 @@ VITS = {
     "vit classifier": ("ViTForImageClassification", VIT | {"intermediate_size": 56, "layer_norm_eps": 0.1}),
     "mae": ("ViTMAEForPreTraining", VIT | {"intermediate_size": 56, "decoder_num_hidden_layers": 0, "mask_ratio": 0.0}),
 }
+CONVNEXT = {"depths": [1, 1, 2, 1], "hidden_sizes": [8, 16, 16, 24]}
 CONVNETS = {
     "resnet18": ("ResNetModel", {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}),
     "narrow resnet": ("ResNetForImageClassification", {"depths": [1, 2, 1, 1], "hidden_sizes": [32, 64, 64, 96]}),
-    "dinov3 convnext": ("DINOv3ConvNextModel", {"depths": [1, 1, 2, 1], "hidden_sizes": [8, 16, 16, 24]}),
+    "dinov3 convnext": ("DINOv3ConvNextModel", CONVNEXT),
+    "convnext classifier": ("ConvNextForImageClassification", CONVNEXT),
+    "convnext v2": ("ConvNextV2Model", CONVNEXT),
 }
 
 
@@ -75,7 +78,9 @@ def test_convnets(name):
     assert_same(opened("w", size=32).backbone(images), theirs(images).pooler_output.flatten(1))
 
 
-@pytest.mark.parametrize("name", ["dinov2 swiglu", "dinov2 registers", "dinov3", "vit", "resnet18", "dinov3 convnext"])
+@pytest.mark.parametrize(
+    "name", ["dinov2 swiglu", "dinov2 registers", "dinov3", "vit", "resnet18", "dinov3 convnext", "convnext v2"]
+)
 def test_a_state_dict_without_its_config(name):
     """transformers' classes name their tensors otherwise than its files do."""
     theirs = saved(name)

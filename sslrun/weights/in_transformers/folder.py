@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 
 from sslrun.errors import RunError, UserError, brief
 from sslrun.models.libraries import import_timm
+from sslrun.weights.in_transformers.model import TransformersModel
 from sslrun.weights.preprocessing import Preprocessing
-from sslrun.weights.transformers_models import TransformersModel
 
 CODE_FILE = "load_model.py"
 MODEL_FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
