@@ -10,7 +10,8 @@ import numpy as np
 
 from sslrun.data.config import DataConfig
 from sslrun.data.loading.map_images import map_images
-from sslrun.data.masks.classes import MOST_CLASSES, MaskClasses, classes_of_values, read_classes
+from sslrun.data.masks.class_list import read_class_list
+from sslrun.data.masks.classes import MOST_CLASSES, MaskClasses, classes_of_list, classes_of_values
 from sslrun.data.masks.folder import MaskFolder
 from sslrun.data.masks.pairs import MaskedImages, MaskedSplits, Pair
 from sslrun.data.masks.values import Colour, is_colour, read_mask, spelled
@@ -124,8 +125,7 @@ class _Survey:
         assert splits.val is not None and self.data.masks and self.data.val_masks
         listed = None
         if self.data.mask_classes:
-            listed = read_classes(self.data.mask_classes, self.ignore_index)
-            self._note_ignored_class(read_classes(self.data.mask_classes, None))
+            listed = read_class_list(self.data.mask_classes)
         train_folder = MaskFolder(self.data.masks, "data.masks")
         val_folder = MaskFolder(self.data.val_masks, "data.val_masks")
         train_masks = self._chosen(train_folder, splits.train, most_train)
@@ -136,7 +136,9 @@ class _Survey:
             unread = sorted(set(train_folder.all_masks()) - set(train_masks.values()))
             classes = self._found_classes(train_values, val_values, unread)
         else:
-            classes = listed
+            in_colour = any(map(is_colour, train_values))
+            classes = classes_of_list(listed, in_colour, self.ignore_index)
+            self._note_ignored_class(classes_of_list(listed, in_colour, None))
             _require_listed(val_values | train_values, classes)
         self._require_something_to_score(classes, train_values, val_values)
         self._note_doubts(classes, train_values, val_values)

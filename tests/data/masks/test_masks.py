@@ -8,7 +8,6 @@ from PIL import ExifTags, Image
 from sslrun.data.config import DataConfig
 from sslrun.data.loading.mask_survey import open_masks
 from sslrun.data.loading.whole_images import Sizing, batches_by_shape, load_whole
-from sslrun.data.masks.classes import read_classes
 from sslrun.data.masks.pairs import Pair
 from sslrun.data.splits import open_splits
 from sslrun.errors import UserError
@@ -193,25 +192,15 @@ def test_masks_are_matched_by_relative_path(kind):
     assert {pair.height: Path(pair.mask).parent.name for pair in pairs} == {20: "a", 21: "b", 22: "deep"}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize(
-    ("text", "values", "ignored"),
-    [
-        ("sky\r\ntraffic light\r\n\r\n", [0, 1], [255]),
-        ("name,r,g,b\nsky,128,128,128\ntraffic light,0,1,2\n", [128, 2**24 + 258], [255]),
-        (
-            'Classes,,\n"name","r","g","b"\n"sky","128","128","128",\n,,,\ntraffic light,0,1,2',
-            [128, 2**24 + 258],
-            [255],
-        ),
-        ("7 sky\n3, traffic light\n0: ignore", [7, 3], [0, 255]),
-        ("128 128 128\tsky\ntraffic light,0,1,2\n", [128, 2**24 + 258], [255]),
-    ],
-)
-def test_a_file_lists_the_classes(text, values, ignored, encoding):
-    Path("classes.txt").write_bytes(text.encode(encoding))
-    classes = read_classes("classes.txt", 255)
-    assert (classes.values, classes.names, classes.ignored) == (values, ["sky", "traffic light"], ignored)
+def test_the_masks_decide_between_listed_numbers_and_colours():
+    def listed():
+        return loaded(opened(mask_classes="classes.csv").val)[0]
+
+    rows = [f"{value},class {value},{red},{green},{blue}" for value, (red, green, blue) in enumerate(COLOURS[::-1])]
+    Path("classes.csv").write_text("\n".join(["id,name,r,g,b", *rows]))
+    by_number = listed()
+    rewrite(in_colour)
+    assert np.array_equal(listed(), by_number)
 
 
 def test_a_value_that_the_file_lacks_is_unknown_in_training_too():
