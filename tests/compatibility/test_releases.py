@@ -1,6 +1,7 @@
 """Holds this version to every release: what users wrote against one still works, and what it stored still opens.
 
-`tools/store_release.py` made each release_N folder. Never regenerate one. release_1 is commit 8d8d4c4.
+`tools/store_release.py` made each release_N folder. Never regenerate one. release_1 is commit 8d8d4c4, and
+release_2 is bdf988f.
 """
 
 import contextlib
