@@ -17,7 +17,7 @@ def compare_accuracy(metric: str, right_before: np.ndarray, right_now: np.ndarra
     before = 100 * int(right_before.sum()) / len(right_before)
     now = 100 * int(right_now.sum()) / len(right_now)
     p_value = mcnemar_p(right_before, right_now)
-    return Comparison(metric, _outcome(now - before, p_value < level), before, now, len(right_now), p_value)
+    return Comparison(metric, outcome_of(now - before, p_value, level), before, now, len(right_now), p_value)
 
 
 def compare_miou(metric: str, shares_before: np.ndarray, shares_now: np.ndarray, level: float) -> Comparison:
@@ -25,11 +25,13 @@ def compare_miou(metric: str, shares_before: np.ndarray, shares_now: np.ndarray,
     before = float(shares_before.mean())
     now = float(shares_now.mean())
     p_value = paired_t_p(shares_now - shares_before)
-    counts = p_value < level and abs(now - before) >= LEAST_MIOU_CHANGE
-    return Comparison(metric, _outcome(now - before, counts), before, now, len(shares_now), p_value)
+    outcome = outcome_of(now - before, p_value, level, LEAST_MIOU_CHANGE)
+    return Comparison(metric, outcome, before, now, len(shares_now), p_value)
 
 
-def _outcome(change: float, counts: bool) -> str:
+def outcome_of(change: float, p_value: float, level: float, least_change: float = 0.0) -> str:
+    """Return whether a change is better, worse, or too small or too likely by chance to count."""
+    counts = p_value < level and abs(change) >= least_change
     if not counts:
         return NO_CHANGE
     if change > 0:

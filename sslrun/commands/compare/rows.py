@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from sslrun.diagnostics.comparisons import LEAST_MIOU_CHANGE
+from sslrun.diagnostics.comparisons import LEAST_MIOU_CHANGE, outcome_of
 from sslrun.diagnostics.significance import mcnemar_p, paired_t_p
 from sslrun.evaluation.headline import IMAGE_SCORES, Headline
+from sslrun.monitor.judgement import BETTER, NO_CHANGE, WORSE
 
 Row = dict[str, Any]
 """A row has `model`, and either `error` or what `evaluate` writes. That of a run also has the row of its `start`."""
 
 _SIGNIFICANT = 0.05
+_VERDICTS = {BETTER: "better", WORSE: "worse", NO_CHANGE: "no measurable change"}
 
 
 def finished_rows(rows: list[Row], headline: Headline) -> list[Row]:
@@ -54,8 +56,6 @@ def _difference(row: Row, other: Row, headline: Headline) -> dict[str, Any]:
         return {"difference": difference, "standard_error": None, "p": None, "verdict": None}
     is_right_or_wrong = np.isin([ours, theirs], (0, 100)).all()
     p = mcnemar_p(theirs > 0, ours > 0) if is_right_or_wrong else paired_t_p(ours - theirs)
-    verdict = "no measurable change"
-    is_too_small = headline.key == "miou" and abs(difference) < LEAST_MIOU_CHANGE
-    if p < _SIGNIFICANT and not is_too_small:
-        verdict = "better" if difference > 0 else "worse"
+    least_change = LEAST_MIOU_CHANGE if headline.key == "miou" else 0.0
+    verdict = _VERDICTS[outcome_of(difference, p, _SIGNIFICANT, least_change)]
     return {"difference": difference, "standard_error": _standard_error(ours - theirs), "p": p, "verdict": verdict}
