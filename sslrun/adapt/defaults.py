@@ -151,10 +151,16 @@ def adaptation_keys(
     return keys
 
 
-def _defaults(name: str, values: Mapping[str, Any], closed: set[str], architecture: Architecture) -> Keys:
-    keys = _COMMON | _OF_METHOD.get(str(values["loss"].get("name")), {}) | _OF_MODE[name]
+def mode_keys(name: str, architecture: Architecture) -> Keys:
+    """Return the defaults of `adapt=name` that are the same for every method."""
+    keys = _COMMON | _OF_MODE[name]
     if architecture.has_batch_norm and name != "lora":
         keys |= _WITH_BATCH_NORM
+    return keys
+
+
+def _defaults(name: str, values: Mapping[str, Any], closed: set[str], architecture: Architecture) -> Keys:
+    keys = _OF_METHOD.get(str(values["loss"].get("name")), {}) | mode_keys(name, architecture)
     if closed.isdisjoint(("train.epochs", "train.steps")):
         keys |= _LENGTH
     if values["model"].get("name") == "timm":

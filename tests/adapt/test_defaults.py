@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import sslrun
 from sslrun.adapt import defaults
+from sslrun.commands.train.plan import make_plan
 from sslrun.config.compose import compose_config
 from sslrun.models.build import build_backbone
 from tests.support.commands import SMALL, Command, refused, status_of, train
@@ -40,6 +41,25 @@ def test_a_typed_key_wins_even_if_it_has_the_methods_default():
 
 def test_a_chosen_optimizer_keeps_its_rate():
     assert adapting("optim=sgd", "train.batch_size=256").optim == compose_config(*FOLDER, "optim=sgd").optim
+
+
+@pytest.mark.parametrize(
+    ("network", "keys", "warning"),
+    [
+        ("vit", "", None),
+        ("vit", "adapt=lora", None),
+        ("vit", "adapt=none", None),
+        ("convnet", "train.batch_size=16", None),
+        ("convnet", "optim.lr=1e-3", None),
+        ("vit", "optim.lr=1e-3", "adamw at 0.001, where the default is adamw at 7e-05"),
+        ("vit", "optim=simclr", "adamw at 0.0013, where"),
+        ("convnet", "optim=sgd", "sgd at 0.0037, where the default is adamw at 0.0005"),
+    ],
+)
+def test_a_rate_for_random_weights_gets_a_warning(images, network, keys, warning):
+    config = compose_config(*images, *SMALL, *start(network), "train.batch_size=16", *keys.split())
+    found = [text for text in make_plan(config, 1).warnings if "can ruin" in text]
+    assert [warning in text for text in found] == ([True] if warning else [])
 
 
 def test_a_recipes_keys_win_in_a_sweep_too(images):

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sslrun.adapt.config import AdaptConfig
+from sslrun.adapt.defaults import Architecture
+from sslrun.adapt.rates import rate_warnings
 from sslrun.checkpoint.manifest import Manifest, checkpoint_folders, newest_manifest
 from sslrun.commands.train.backbone import meta_backbone, with_settled_model
 from sslrun.commands.train.images import load_small_data, open_data
@@ -66,7 +68,10 @@ def make_plan(config: Config, world_size: int, datasets: Datasets = NO_DATASETS)
         identity["batch_norm"] = _normalization(config, world_size)
     patches = plan_patches(config, splits)
     warnings = splits.warnings + patches.warnings + adaptations + config.distributed.warnings()
-    if previous is not None:
+    if previous is None:
+        architecture = Architecture(has_batch_norm=bool(batch_norms(backbone)))
+        warnings += rate_warnings(config.adapt, config.optim, config.train.batch_size, architecture)
+    else:
         warnings += _check_changes(config, previous, identity, same)
     return Plan(config, splits, identity, warnings, found_checkpoint=previous is not None, patches=patches)
 
