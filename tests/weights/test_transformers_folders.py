@@ -71,6 +71,16 @@ def test_vits_at_any_size_and_shape(name):
         assert_same(patches.flatten(2).mT, tokens[:, -height * width // 64 :])
 
 
+def test_dinov2_in_timms_class_is_equal_at_its_own_size_and_warns_of_others():
+    theirs = saved("dinov2")
+    options = {"embed_dim": 48, "depth": 2, "num_heads": 3, "patch_size": 8}
+    network = opened("w", size=40, name="timm", arch="vit_small_patch14_dinov2", options=options)
+    images = torch.randn(2, 3, 40, 40)
+    assert_same(network.backbone(images), their_tokens(theirs, images)[:, 0])
+    assert any("timm resizes the positions otherwise" in warning for warning in network.warnings)
+    assert not opened("w").warnings
+
+
 @pytest.mark.parametrize("name", CONVNETS)
 def test_convnets(name):
     theirs = saved(name)
