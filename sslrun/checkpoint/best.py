@@ -19,13 +19,13 @@ class Score:
         return cls(**manifest["best"], step=manifest["step"])
 
     def beats(self, other: "Score | None") -> bool:
-        """Return whether this score is better. Of two equal values, the one of the later step wins."""
+        """Return whether this score is better. Of equal values the later wins, but none displaces the start."""
         if not math.isfinite(self.value):
             return False
         if other is None or other.metric != self.metric:
             return True
         if self.value == other.value:
-            return self.step > other.step
+            return self.step > other.step > 0
         if BEST_CHOICES[self.metric].lower_is_better:
             return self.value < other.value
         return self.value > other.value

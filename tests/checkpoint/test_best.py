@@ -79,6 +79,7 @@ def test_a_best_ahead_of_the_checkpoint_stays_and_one_of_an_unsaved_attempt_is_s
 def test_which_score_wins():
     assert Score("val/knn_top1", 5, 2).beats(Score("val/knn_top1", 5, 1))
     assert not Score("val/knn_top1", 5, 2).beats(Score("val/knn_top1", 5, 2))
+    assert not Score("val/knn_top1", 5, 2).beats(Score("val/knn_top1", 5, 0))
     assert Score("val/loss", 1, 1).beats(Score("val/loss", 2, 2))
     assert Score("health/rankme", 1, 1).beats(Score("val/knn_top1", 99, 2))
     assert not Score("val/loss", float("nan"), 1).beats(None)
