@@ -21,6 +21,7 @@ _LEVEL = r"\d+(?:\.\d+)?"
 _GAP = r"[\s,;:]+"
 _NAME = r"[^\s,;:](?:.*?[^\s,;:])?"
 _COLOUR = rf"(?P<colour>[(\[]?{_LEVEL}{_GAP}{_LEVEL}{_GAP}{_LEVEL}[)\]]?|#[0-9a-fA-F]{{6}})"
+_COMMENT = r"\s*#(?![0-9a-fA-F]{6}\b)"
 _LINES_WITH_A_COLOUR = (
     rf"(?P<number>{_NUMBER}){_GAP}(?P<name>(?=\D){_NAME}){_GAP}{_COLOUR}",
     rf"{_COLOUR}{_GAP}(?P<name>.+)",
@@ -41,6 +42,7 @@ _HEADINGS = {
     "blue": ("b", "blue"),
 }
 """These name each kind of column, in lower case and without gaps. The first that a table has is taken."""
+_TITLES = ("names", "classnames", "classes", "labels", "categories")
 
 
 class ListedClass(NamedTuple):
@@ -80,7 +82,7 @@ def _rows_of_table(lines: list[str]) -> list[dict[str, str]]:
     for place, line in enumerate(lines[:_LINES_ABOVE_A_HEADER]):
         delimiter = max(",;\t", key=line.count)
         header, *rows = csv.reader(lines[place:], delimiter=delimiter, skipinitialspace=True)
-        headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in header]
+        headings = [_heading(cell) for cell in header]
         if not rows or sum(map(bool, headings)) < 2:
             continue
         cells = [dict(zip(headings, map(str.strip, row + [""] * len(header)), strict=False)) for row in rows]
@@ -88,6 +90,10 @@ def _rows_of_table(lines: list[str]) -> list[dict[str, str]]:
         if "name" in columns:
             return [_row_of(row, columns) for row in cells]
     return []
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
 
 
 def _columns(rows: list[dict[str, str]]) -> dict[str, str]:
@@ -117,8 +123,10 @@ def _row_of(cells: dict[str, str], columns: dict[str, str]) -> dict[str, str]:
 
 
 def _rows_of_lines(lines: list[str]) -> list[dict[str, str]]:
-    """Return what each line says, without the titles above a list of values."""
-    lines = [line.replace('"', "").strip(",;: \t") for line in lines]
+    """Return what each line says, without comments, a heading, and the titles above a list of values."""
+    lines = [line.replace('"', "").strip(",;: \t") for line in lines if not re.match(_COMMENT, line)]
+    if lines and _heading(lines[0]) in (*_HEADINGS["name"], *_TITLES):
+        lines = lines[1:]
     rows = [_row_of_line(line) for line in lines]
     if any("colour" in row for row in rows):
         first = next(place for place, row in enumerate(rows) if "colour" in row)

@@ -21,6 +21,8 @@ def classes_of(text, encoding="utf-8", in_colour=False):
     ("text", "values"),
     [
         ("sky\r\ntraffic light\r\n\r\n", [0, 1]),
+        ("Class name\nsky\ntraffic light", [0, 1]),
+        ("# my classes\nsky\n# only those that are lit\ntraffic light", [0, 1]),
         ("7 sky\n3, traffic light", [7, 3]),
         ("sky,7\ntraffic light: 3", [7, 3]),
         ("128 128 128\tsky\ntraffic light,0,1,2\n", COLOURS),
