@@ -93,6 +93,9 @@ class Judge:
             outcome = _combined(tests)
             clearly_worse = any(_is_clear_loss(test, _STOPPING_LEVEL / validations / len(tests)) for test in tests)
             summary = wording.with_labels(step, outcome, tests, signs, self.pretrained)
+            if outcome == NO_CHANGE and _tests_miss_a_ruin(tests, signs):
+                outcome = WORSE
+                summary = wording.missed_ruin(step, tests, signs)
         elif signs:
             outcome = signs[0].outcome
             clearly_worse = outcome == WORSE and self._was_worse_before(step)
@@ -124,6 +127,11 @@ def _combined(tests: list[Comparison]) -> str:
     """Return the outcome of several metrics. A gain in one does not make up for a loss in another."""
     outcomes = {test.outcome for test in tests}
     return next(outcome for outcome in (WORSE, BETTER, NO_CHANGE) if outcome in outcomes)
+
+
+def _tests_miss_a_ruin(tests: list[Comparison], signs: list[Comparison]) -> bool:
+    """Return whether the signs show a ruin and a score fell. A few labelled images can miss even a large loss."""
+    return bool(signs) and signs[0].outcome == WORSE and any(test.now < test.start for test in tests)
 
 
 def _is_clear_loss(test: Comparison, level: float) -> bool:

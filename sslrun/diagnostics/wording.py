@@ -12,9 +12,15 @@ def with_labels(step: int, outcome: str, tests: list[Comparison], signs: list[Co
     deciding_first = sorted(tests, key=lambda test: test.outcome != outcome)
     text = f"{_OPENINGS[outcome]} {_start(pretrained)} at step {step}: {'; '.join(map(_test, deciding_first))}."
     if outcome == NO_CHANGE and signs and signs[0].outcome == WORSE:
-        # A few labelled images can miss even a large loss.
         text += f" But {_signs(signs)}, as in runs that were ruined."
     return text
+
+
+def missed_ruin(step: int, tests: list[Comparison], signs: list[Comparison]) -> str:
+    return (
+        f"Probably worse than the starting weights at step {step}: {_signs(signs)}, as in runs that were ruined. "
+        f"The labels can neither confirm nor refute it: {'; '.join(map(_test, tests))}."
+    )
 
 
 def without_labels(step: int, outcome: str, signs: list[Comparison]) -> str:

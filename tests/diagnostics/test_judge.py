@@ -117,7 +117,9 @@ def test_labels_overrule_the_signs_but_a_few_do_not_hide_them():
     wrong, right = hits(0, 50)
     assert judged(start | wrong, now | right).outcome == "better"
     few = judged(start | results([True] * 4), now | results([False] * 4))
-    assert few.outcome == "no_change" and "as in runs that were ruined" in few.summary
+    assert few.outcome == "worse" and few.summary.startswith("Probably worse") and not few.clearly_worse
+    same = judged(start | results([True] * 4), now | results([True] * 4))
+    assert same.outcome == "no_change" and "as in runs that were ruined" in same.summary
 
 
 def test_the_signs_equal_those_from_scikit_learn_and_numpy():
