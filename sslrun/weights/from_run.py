@@ -57,6 +57,17 @@ def stored_config(path: Path) -> dict | None:
     return manifest["config"]
 
 
+def newest_checkpoint(path: Path) -> Path | None:
+    """Return the checkpoint that a run's path stands for at this moment, without reading any tensor."""
+    folder, _ = read_newest(_checkpoints(path, "newest"), _with_whole_manifest)
+    return folder
+
+
+def _with_whole_manifest(folder: Path) -> Path:
+    read_manifest(folder)
+    return folder
+
+
 def _checkpoints(path: Path, which: str) -> list[Path]:
     if (path / FILE_NAME).exists():
         return [path]

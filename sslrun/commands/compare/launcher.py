@@ -7,7 +7,7 @@ import json
 import logging
 from pathlib import Path
 
-from sslrun.checkpoint.manifest import FILE_NAME, is_checkpoint
+from sslrun.checkpoint.manifest import FILE_NAME, is_checkpoint, read_manifest, read_newest
 from sslrun.commands.compare.config import WITH_KEYS, Comparison, Entry
 from sslrun.commands.compare.images import with_images
 from sslrun.commands.compare.rank import score_entry
@@ -21,7 +21,6 @@ from sslrun.evaluation.results import write_scores
 from sslrun.launch.environment import found_place
 from sslrun.launch.start import prepare_local_ranks, run_local_ranks
 from sslrun.runtime.processes import control
-from sslrun.weights.from_run import stored_config
 
 log = logging.getLogger(__name__)
 
@@ -93,11 +92,15 @@ def _row_of_start(run: Row, scorer: _Scorer) -> Row:
     """Return the row of the network that a run started from, with the preprocessing of the run's own row."""
     label = f"start of {run['model']}"
     checkpoint = Path(run["config"]["model"]["weights"])
-    config = stored_config(checkpoint)
-    if config is None:
+    manifest, _ = read_newest([checkpoint], read_manifest)
+    if manifest is None:
         return {"model": label, "error": f"The run has gone on, and removed {checkpoint.name}.\nCompare again."}
+    config = manifest["config"]
+    started_from = manifest.get("started_from")
+    if started_from and not is_checkpoint(Path(started_from)):
+        return {"model": label, "error": f"The run started from {started_from}, which is no longer there."}
     # The row has the stem and the patch size that the run was built with, which another data.size must not change.
-    model = run["config"]["model"] | {"weights": config["model"].get("weights")}
+    model = run["config"]["model"] | {"weights": started_from or config["model"].get("weights")}
     data = {key: run["config"]["data"][key] for key in ("size", "mean", "std")}
     seed = 0 if model.get("weights") else config["seed"]
     row = scorer.row(Entry(label, model, data, seed=seed, is_final=True))

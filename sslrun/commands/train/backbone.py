@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from sslrun.models.registry import MODEL_CONFIGS
 from sslrun.optim.config import OptimConfig
 from sslrun.runtime import comm
 from sslrun.settings import frozen_copy
+from sslrun.weights.from_run import newest_checkpoint
 from sslrun.weights.load import FOLLOWING_KEYS, backbone_with, following_weights, read_weights
 
 log = logging.getLogger(__name__)
@@ -65,6 +68,17 @@ def starting_backbone(config: Config, resumed: bool) -> Backbone:
         keys = f"data.mean={own.mean} data.std={own.std}".replace(", ", ",")
         log.warning(f"These weights were trained on images normalised otherwise, with {keys}.")
     return backbone
+
+
+def starting_checkpoint(config: Config, previous: Manifest | None) -> str | None:
+    """Return the very checkpoint, if `model.weights` is a run. That run may go on, and its path then means another."""
+    if previous is not None:
+        return previous.get("started_from")
+    weights = config.model.weights
+    if not weights or not os.path.isdir(weights):
+        return None
+    checkpoint = newest_checkpoint(Path(weights))
+    return str(checkpoint) if checkpoint else None
 
 
 def _sides(config: Config) -> dict[int, str]:

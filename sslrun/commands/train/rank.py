@@ -12,6 +12,7 @@ from sslrun.checkpoint.manifest import Checkpoint
 from sslrun.checkpoint.store import CheckpointStore
 from sslrun.checkpoint.tensors import TensorReader
 from sslrun.commands.train.assembly import Assembly, assemble
+from sslrun.commands.train.backbone import starting_checkpoint
 from sslrun.commands.train.monitor import open_monitor, update_trackers
 from sslrun.commands.train.plan import Plan, make_plan
 from sslrun.commands.train.verdict import verdict
@@ -79,8 +80,14 @@ def _train(
         update_trackers(plan, folder, start.step)
         return
 
+    started_from = starting_checkpoint(config, previous.manifest if previous else None)
     assembly = assemble(config, plan.splits, plan.patches, precision, cores, resumed)
-    details = {"config": config.stored(), **plan.identity, "versions": versions(precision)}
+    details = {
+        "config": config.stored(),
+        **plan.identity,
+        "started_from": started_from,
+        "versions": versions(precision),
+    }
     _introduce(plan, assembly.learner, start)
     if previous is not None:
         _resume(assembly, previous, details["versions"])

@@ -98,6 +98,20 @@ def test_the_start_of_a_run_from_weights_is_those_weights(run, images):
     assert "w.pt is newer than the run's checkpoint" in compare(["b"])[1]
 
 
+@pytest.mark.slow
+def test_the_start_is_the_checkpoint_that_another_run_had_then(images):
+    parent = [*images, *TINY, "train.steps=4", "checkpoint.keep=5", "run.dir=parent"]
+    child = [*images, *TINY, "model=convnet", "model.weights=parent", "train.steps=2", "run.dir=child"]
+    train(*parent, "train.stop_at=1")
+    then = evaluate("run.dir=parent", "eval=retrieval")["map"]
+    train(*child, "train.stop_at=1")
+    train(*parent)
+    train(*child)
+    assert compare(["child"], "eval=retrieval")[0][0]["start"]["map"] == then
+    shutil.rmtree("parent/checkpoints/step-00000001")
+    assert "no longer there" in compare(["child"], "eval=retrieval")[0][0]["start"]["error"]
+
+
 @pytest.mark.full
 def test_the_default_protocol_follows_the_images(images):
     labelled = images[1]
