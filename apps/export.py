@@ -1,14 +1,10 @@
 """`sslrun export`."""
 
-import logging
-
 from sslrun.commands.export import command
 from sslrun.config.command_line import App
 from sslrun.config.compose import Composed
 from sslrun.launch.environment import is_first_process
 from sslrun.monitor.console import logging_to_console
-
-log = logging.getLogger(__name__)
 
 
 def job(composed: Composed) -> None:
@@ -16,7 +12,7 @@ def job(composed: Composed) -> None:
     if not is_first_process():
         return
     with logging_to_console(True):
-        log.info(command.run(config).report())
+        command.run(config).announce()
 
 
 main = App("export", job, numbered=("out",))

@@ -100,7 +100,7 @@ def _export(request: Request) -> str:
     job = export.parse(composed.values, composed.typed_keys)
     if is_first_process():
         with logging_to_console(True):
-            log.info(export.run(job).report())
+            export.run(job).announce()
     return str(job.config.out)
 
 

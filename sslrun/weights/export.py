@@ -29,7 +29,7 @@ from sslrun.weights.in_transformers.choose import in_transformers
 from sslrun.weights.in_transformers.folder import CODE_FILE, MODEL_FILES, verify_processor, write_folder
 from sslrun.weights.model_folder import WEIGHTS_FILES
 from sslrun.weights.network import Network
-from sslrun.weights.sidecar import FOLDER_SIDECAR, FORMAT, sidecar_path
+from sslrun.weights.sidecar import FOLDER_SIDECAR, FORMAT, fixed_positions_warning, sidecar_path
 
 _TOLERANCE = 1e-4
 """The export's features may differ by this share of the largest feature."""
@@ -42,6 +42,7 @@ class Exported(NamedTuple):
     code: str
     code_path: Path
     difference: float
+    warnings: list[str]
 
 
 class _Written(NamedTuple):
@@ -68,7 +69,7 @@ def export(network: Network, config: ExportConfig) -> Exported:
             draft = drafts if config.is_folder else drafts / out.name
             written = _write(network, kind, draft)
             difference = _verify(network, written.code_for(draft))
-            exported = Exported(kind, written.code_for(out), code_path, difference)
+            exported = Exported(kind, written.code_for(out), code_path, difference, _warnings(network, written))
             (drafts / code_path.name).write_text(exported.code, encoding="utf-8")
             sidecar = sidecar_path(draft)
             sidecar.write_text(json.dumps(_description(network, written.model, exported), indent=1) + "\n")
@@ -76,6 +77,19 @@ def export(network: Network, config: ExportConfig) -> Exported:
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write out={str(out)!r}: {getattr(error, 'strerror', None) or error}.") from None
     return exported
+
+
+def _warnings(network: Network, written: _Written) -> list[str]:
+    """Return what whoever uses the export should know."""
+    if not _has_fixed_positions(network, written.model):
+        return network.warnings
+    warning = fixed_positions_warning(network.preprocessing.size)
+    return [*network.warnings, warning]
+
+
+def _has_fixed_positions(network: Network, written: ModelConfig) -> bool:
+    """Return whether the export has lost the published grid, from which the network resizes its positions."""
+    return bool(getattr(network.model, "position_grid", None)) and not getattr(written, "position_grid", None)
 
 
 def _publish(drafts: Path, sidecar: Path, folder: Path) -> None:
@@ -229,5 +243,7 @@ def _description(network: Network, model: ModelConfig, exported: Exported) -> di
         "feature_dim": network.backbone.feature_dim,
         "model": dataclasses.asdict(model),
         "step": network.step,
+        "warnings": network.warnings,
+        "only_at_size": _has_fixed_positions(network, model),
         "code": exported.code,
     }

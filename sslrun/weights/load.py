@@ -20,6 +20,7 @@ from sslrun.weights.key_maps import HEADS, Found, find_backbone, patch_size_of, 
 from sslrun.weights.mismatch import doubts, misfits, require_fit, require_heads
 from sslrun.weights.model_folder import ModelFolder, read_file_or_shards, weights_file
 from sslrun.weights.position_embedding import fit_positions
+from sslrun.weights.sidecar import export_warnings
 from sslrun.weights.tensor_names import Tensors
 from sslrun.weights.weights import Weights
 
@@ -41,11 +42,13 @@ def read_weights(model: ModelConfig, image_size: int | None) -> Weights:
         if is_run(folder):
             return read_run(folder, key="model.weights")
         description = describe_without_tensors(folder)
+        description.warnings += export_warnings(folder, image_size)
         file = weights_file(folder)
     else:
         file = Path(source)
         folder = file.parent
         description = describe_without_tensors(file)
+        description.warnings += export_warnings(file, image_size)
     if file is None:
         raise no_weights_file(folder)
     return Weights(

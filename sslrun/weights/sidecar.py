@@ -49,6 +49,25 @@ def read_sidecar(export: Path) -> dict[str, Any]:
     return content
 
 
+def export_warnings(export: Path, image_size: int | None) -> list[str]:
+    """Return the warnings that an export carries, for its use at `image_size`. Other weights have none."""
+    try:
+        content = read_sidecar(export)
+        warnings = [str(warning) for warning in content.get("warnings", [])]
+        if content.get("only_at_size") and image_size not in (None, content["size"]):
+            warnings.append(fixed_positions_warning(content["size"]))
+    except (UserError, KeyError, TypeError):
+        return []
+    return warnings
+
+
+def fixed_positions_warning(size: int) -> str:
+    return (
+        f"This export has the network's features at {size} pixels only, since it holds the positions for that size. "
+        "For other sizes, export with their data.size, or DINOv2 with format=transformers."
+    )
+
+
 def damaged_sidecar(export: Path, problem: str) -> UserError:
     return UserError(
         f"{str(sidecar_path(export))!r} is damaged, or does not describe this export: {problem.rstrip('.')}.\n"

@@ -73,6 +73,13 @@ def test_export_and_embed_warn_and_point_to_the_best(ruined, command):
     assert "run.checkpoint=best gives the starting weights" in output
 
 
+def test_an_export_ends_with_the_warning_and_carries_it(ruined):
+    output = Command("export", f"run.dir={ruined[0]}", "out=a.pt").wait()
+    assert output.splitlines()[-1].startswith("warning: Worse than")
+    output = Command("export", "model.weights=a.pt", "out=b.pt").wait()
+    assert output.count("warning: Worse than") == 1
+
+
 def test_the_warning_is_that_of_the_checkpoint_that_is_used(ruined):
     earlier, last = checkpoints(ruined[0])
     assert "at step 2" in read_run(earlier).warnings[0] and "at step 4" in read_run(last).warnings[0]
@@ -110,7 +117,10 @@ def test_a_run_shorter_than_an_epoch_can_stop_too(ruinable):
 def test_a_harmless_run_is_not_stopped_and_its_export_is_not_warned_of(ruinable):
     output = train(*ruinable.validated, HARMLESS, "monitor.worse=stop", "run.dir=run")
     assert closing_lines(output)[0] == "Finished at step 4." and "No measurable change from the starting" in output
-    assert read_run(Path("run")).warnings == read_run(Path("run"), "best").warnings == []
+    assert read_run(Path("run")).warnings == []
+    assert len({score for _, score in metrics("run", "val/knn_top1")}) == 1
+    (of_the_best,) = read_run(Path("run"), "best").warnings
+    assert "holds the run's starting weights" in of_the_best
 
 
 def test_without_validation_images_the_training_labels_judge(ruinable):

@@ -25,6 +25,7 @@ from sslrun.weights.network import load_network
 from tests.support.commands import Command, refused
 from tests.support.images import texture, write_image
 from tests.support.methods import full
+from tests.support.published import opened
 from tests.support.ranks import on_ranks, wait_for
 
 
@@ -155,6 +156,24 @@ def through_a_file(models, out):
 @pytest.mark.parametrize("out", ["w.safetensors", full("w.onnx")])
 def test_each_vit_loads_in_the_other_formats_and_reads_back(out):
     in_a_fork(through_a_file, [model for model, _ in VITS.values()], out)
+
+
+@torch.no_grad()
+def warnings_at_another_size():
+    for kind, out, name in [("timm", "w.pt", "dinov2"), ("timm", "w.pt", "registers"), ("transformers", "w", "dinov2")]:
+        network = trained(VITS[name][0])
+        exported = export(network, ExportConfig(os.path.abspath(out), kind))
+        again = opened(out, size=2 * SIZE)
+        images = images_for(again)
+        is_equal = torch.allclose(again.backbone(images), network.backbone(images), atol=1e-4)
+        assert is_equal == ((kind, name) != ("timm", "dinov2"))
+        assert again.warnings == exported.warnings and bool(again.warnings) != is_equal
+        assert not opened(out).warnings
+
+
+@pytest.mark.slow
+def test_an_export_that_holds_at_one_size_only_says_so():
+    in_a_fork(warnings_at_another_size)
 
 
 def processed_alike():

@@ -33,6 +33,7 @@ class Export:
     """The Python that loads the file without sslrun."""
     difference: float
     """The largest difference between that code's features and the network's, as a share of the largest feature."""
+    warnings: tuple[str, ...] = ()
 
     def report(self) -> str:
         where = "in" if self.format == "transformers" else "beside"
@@ -41,6 +42,12 @@ class Export:
             f"Wrote {self.path} for {self.format}; its preprocessing and this code are {where} it.\n"
             f"Verified: the code's features equal the network's to {self.difference:.1e} of the largest."
         )
+
+    def announce(self) -> None:
+        """Log the report and then the warnings, which would scroll out of sight above the code."""
+        log.info(self.report())
+        for warning in self.warnings:
+            log.warning(warning)
 
 
 def parse(values: Values, typed_keys: Sequence[str] = ()) -> ExportJob:
@@ -70,7 +77,5 @@ def run(job: ExportJob) -> Export:
 
     network = load_network(job.network)
     log.info(network.report)
-    for warning in network.warnings:
-        log.warning(warning)
     exported = export(network, job.config)
-    return Export(Path(job.config.out), exported.format, exported.code, exported.difference)
+    return Export(Path(job.config.out), exported.format, exported.code, exported.difference, tuple(exported.warnings))
