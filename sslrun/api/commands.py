@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import re
 from pathlib import Path
 from types import ModuleType
@@ -23,8 +22,6 @@ from sslrun.launch.environment import found_place, is_first_process
 from sslrun.monitor.console import logging_to_console
 from sslrun.run_folder import DEFAULT_FOLDER_PATTERN
 from sslrun.runtime import comm
-
-log = logging.getLogger(__name__)
 
 
 def run_command(request: Request) -> Any:
