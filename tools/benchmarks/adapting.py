@@ -18,6 +18,7 @@ from tools.benchmarks.adapting_trials import Trial, link_images, score_of
 from tools.benchmarks.report import best_device, print_machine, print_table
 
 _METHODS = ("simclr", "byol", "vicreg", "dino", "dinov2")
+_OTHER_METHODS = ("barlow_twins", "lejepa", "mae", "moco_v2", "moco_v3", "rotnet", "simsiam", "swav")
 _SEEDS = (0, 1, 2)
 _PUBLISHED_SIZE = 224
 
@@ -25,12 +26,15 @@ Result = dict[str, float]
 
 
 def trials_of(part: str, options: argparse.Namespace) -> list[Trial]:
-    """Return the trials of a part. Their lengths let two cores run the table in little more than an hour."""
+    """Return the trials of a part. Most are shorter than the default, so that two cores can run the table."""
     vit = options.vit
     if part == "default":
         return [Trial("eurosat", vit, 56, 100), Trial("eurosat", options.resnet, 64, 300)]
     if part == "camvid":
         return [Trial("camvid", vit, 168, 50)]
+    if part == "others":
+        choices = ["adapt=lora", "adapt=full", *(f"loss={method}" for method in _OTHER_METHODS)]
+        return [Trial("eurosat", vit, 56, 100, (choice,)) for choice in choices]
     trials = []
     for size, images, method in itertools.product(options.sizes, ("eurosat", "cifar10"), _METHODS):
         overrides = () if method == "simclr" else (f"loss={method}",)
@@ -46,7 +50,7 @@ def _kept(path: Path, trial: Trial, images: Path) -> Result:
 
 
 def _options() -> argparse.Namespace:
-    parts = ["default", "methods", "camvid"]
+    parts = ["default", "methods", "others", "camvid"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder that holds eurosat_rgb/, cifar10/ and camvid/.")
     parser.add_argument("overrides", nargs="*", help="Keys for every training, to try other settings.")
