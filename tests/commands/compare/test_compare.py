@@ -28,7 +28,8 @@ UNTRAINED = "{name:convnet,width:2,size:16}"
 @pytest.fixture(scope="module")
 def run(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "run (1e3) [é]"
-    train(*images, *TINY, "train.steps=3", "seed=5", f"run.dir={folder}")
+    # A run validates in its own precision, which is bf16 on some processors, and `compare` scores in fp32.
+    train(*images, *TINY, "train.steps=3", "seed=5", "train.precision=fp32", f"run.dir={folder}")
     return folder
 
 
