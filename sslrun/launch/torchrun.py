@@ -27,6 +27,9 @@ def _watch(torchrun: int, place: Place, patience_s: float) -> None:
         time.sleep(_POLL_INTERVAL_S)
     if place.local_rank == 0:
         tell(f"warning: torchrun has ended. Its ranks have {patience_s:g} seconds to save and stop.")
+    else:
+        # One rank's signal stops them all, which must not happen before the rank that tells why has looked.
+        time.sleep(2 * _POLL_INTERVAL_S)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(patience_s)
     tell(f"error: Rank {place.rank} did not stop within {patience_s:g} seconds of the end of torchrun.")
