@@ -19,6 +19,8 @@ SCHEDULE = [f"train.steps={STEPS}", "train.log_every=100", "monitor.alarm_every=
 """Steps 2 to 5 neither log, validate nor save. The alarm checks two of them, and an epoch ends with the last."""
 SHORT_VALIDATION = ["eval.bank_size=8", "monitor.images=8", "eval.batch_size=12"]
 TOLERANCE = 1e-9
+TWO_RANK_SAMPLE = ("simclr", "moco_v2", "dinov2")
+"""These cover gathered features, a queue and a teacher. `make test-full` runs the other methods too."""
 
 slow = pytest.mark.slow
 
@@ -58,8 +60,10 @@ def test_every_method_trains_in_bf16(common, method):
     assert_finite_losses("gpu")
 
 
-@slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method",
+    [pytest.param(name, marks=slow if name in TWO_RANK_SAMPLE else pytest.mark.full) for name in METHODS],
+)
 def test_every_method_on_two_ranks_with_micro_batches_equals_the_cpu(common, method):
     engine = ENGINES[list(METHODS).index(method) % len(ENGINES)]
     overrides = [*common, *small(method), f"distributed={engine}", "distributed.nproc=2"]
