@@ -32,6 +32,14 @@ def trials_of(part: str, options: argparse.Namespace) -> list[Trial]:
         return [Trial("eurosat", vit, 56, 100), Trial("eurosat", options.resnet, 64, 300)]
     if part == "camvid":
         return [Trial("camvid", vit, 168, 50)]
+    if part == "long":
+        return [
+            Trial("camvid", vit, 168, 300),
+            Trial("eurosat", vit, 56, 1560),
+            Trial("eurosat", vit, 56, 300, ("data.fraction=0.06",)),
+            Trial("eurosat", options.resnet, 64, 1560),
+            Trial("cifar10", options.resnet, 64, 1560),
+        ]
     if part == "others":
         choices = ["adapt=lora", "adapt=full", *(f"loss={method}" for method in _OTHER_METHODS)]
         return [Trial("eurosat", vit, 56, 100, (choice,)) for choice in choices]
@@ -50,7 +58,7 @@ def _kept(path: Path, trial: Trial, images: Path) -> Result:
 
 
 def _options() -> argparse.Namespace:
-    parts = ["default", "methods", "others", "camvid"]
+    parts = ["default", "long", "methods", "others", "camvid"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder that holds eurosat_rgb/, cifar10/ and camvid/.")
     parser.add_argument("overrides", nargs="*", help="Keys for every training, to try other settings.")
