@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 
 from tests.support.commands import TINY, Command, checkpoints, difference, metrics, refused, status_of, train
 from tests.support.images import write_classes
+from tests.support.methods import full
 from tests.support.ranks import wait_for
 from tests.support.tensorboard import served
 
@@ -87,7 +88,7 @@ def test_workers_and_the_cache_change_nothing(images):
     assert not metrics("first", "val/loss")
 
 
-@pytest.mark.parametrize("engine", ["ddp", "sharded_ddp", pytest.param("fsdp", marks=pytest.mark.full)])
+@pytest.mark.parametrize("engine", ["ddp", "sharded_ddp", full("fsdp")])
 def test_a_resnet_trains(images, engine):
     overrides = ["model=resnet18", "data.size=8", "train.batch_size=4", "train.steps=2", "optim=lars", "optim.lr=1"]
     train(*images[:2], *overrides, f"distributed={engine}", "distributed.nproc=2", "run.dir=run")
