@@ -30,6 +30,7 @@ class Stream(enum.IntEnum):
     EVALUATION = 12
     MONITOR = 13
     ORIENTATION = 14
+    TEACHER_VIEWS = 15
 
 
 _METHOD_STREAMS = {"sslrun.mask": Stream.MASK, "sslrun.directions": Stream.DIRECTIONS}

@@ -11,7 +11,7 @@ from tests.support.commands import ROOT
 LEVELS = {
     "sslrun": """
         _version errors settings seeding schedules plugins runtime run_folder data models optim methods adapt engines
-        monitor checkpoint weights evaluation diagnostics training launch config commands extend
+        monitor checkpoint weights evaluation teacher diagnostics training launch config commands extend
         api apps __main__
     """,
     "sslrun.data": """

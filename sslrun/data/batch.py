@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -14,13 +14,16 @@ class Batch:
     indices: np.ndarray
     keys: np.ndarray
     """The samples' random keys (see `sslrun.seeding`) stay on the host."""
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    """These tensors were loaded beside the images, such as a teacher's cached outputs. Each has a row a sample."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, rows: slice) -> "Batch":
         views = [view[rows] for view in self.views]
-        return Batch(views, self.labels[rows], self.indices[rows], self.keys[rows])
+        extras = {name: tensor[rows] for name, tensor in self.extras.items()}
+        return Batch(views, self.labels[rows], self.indices[rows], self.keys[rows], extras)
 
     def split(self, size: int) -> list["Batch"]:
         return [self[start : start + size] for start in range(0, len(self), size)]

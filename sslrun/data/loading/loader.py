@@ -19,7 +19,7 @@ from sslrun.data.loading.workers import ITEMS_AHEAD, in_workers
 from sslrun.data.sampler import Samples, samples_at
 from sslrun.data.source import Source
 from sslrun.data.views.augment import Augmenter
-from sslrun.data.views.crops import Cropper
+from sslrun.data.views.crops import BoxChooser, Cropper, Crops
 from sslrun.data.views.parameters import COLUMNS, draw
 from sslrun.errors import UserError
 from sslrun.runtime.precision import Precision
@@ -35,14 +35,28 @@ class BatchPlan(Protocol):
     def __getitem__(self, number: int, /) -> Samples: ...
 
 
+class Extras(Protocol):
+    """Loads further tensors for each batch in the workers, which become its `Batch.extras`."""
+
+    image_bytes: int
+    """The tensors take at most this many bytes for each image."""
+
+    def __call__(self, crops: Crops) -> dict[str, Tensor]:
+        """Return tensors with a row for each row of the crops."""
+
+    def blank(self) -> dict[str, Tensor]:
+        """Return the tensors for a batch of one image that does not count."""
+
+
 _Stages = Callable[[int], int | None]
 
 
 class _Prepared(NamedTuple):
     packed: PackedBatch
-    """This holds the labels, the crops of each view and, for a GPU, each view's `AugmentParameters.table`."""
+    """This holds the labels, the extras, each view's crops and, for a GPU, each view's `AugmentParameters.table`."""
     samples: Samples
     skipped: dict[int, str]
+    extra_names: list[str]
 
 
 @dataclass
@@ -54,6 +68,7 @@ class _Preparation(Dataset):
     numbers: Sequence[int]
     stages: _Stages | None
     tables: Callable[[np.ndarray], list[Tensor]] | None
+    extras: Extras | None
     shared_buffer: SharedBuffer
 
     def __getitem__(self, position: int) -> _Prepared | UserError:
@@ -61,12 +76,13 @@ class _Preparation(Dataset):
         stage = self.stages(number) if self.stages else None
         try:
             crops = self.cropper(self.plan[number], stage)
+            extras = self.extras(crops) if self.extras else {}
         except UserError as error:  # Raised, the DataLoader would bury the message in a traceback.
             return error
-        tensors = [crops.labels, *crops.views]
+        tensors = [crops.labels, *extras.values(), *crops.views]
         if self.tables:
             tensors += self.tables(crops.samples.keys)
-        return _Prepared(self.shared_buffer.pack(position, tensors), crops.samples, crops.skipped)
+        return _Prepared(self.shared_buffer.pack(position, tensors), crops.samples, crops.skipped, list(extras))
 
 
 def _tables(views: ViewsConfig, dtype: torch.dtype, keys: np.ndarray) -> list[Tensor]:
@@ -88,6 +104,8 @@ class Loader:
         self.augmenter = Augmenter(data, views, precision.device, precision.dtype)
         self.skipped: dict[int, str] = {}
         """This maps each unreadable image that was met since the owner last emptied it to the reason."""
+        self.extras: Extras | None = None
+        """The owner may set this, and augmented batches then carry its tensors."""
 
     def augmented(
         self, plan: BatchPlan, numbers: Sequence[int], replace: bool, total_steps: int | None = None
@@ -105,24 +123,34 @@ class Loader:
             tables = functools.partial(_tables, self._views, self._dtype)
         cropper = Cropper(self.source, self._size, self._views, replace)
         count = self._views.count
-        for samples, labels, tensors in self._prepared(cropper, plan, numbers, stages, tables):
+        for samples, labels, extras, tensors in self._prepared(cropper, plan, numbers, stages, tables, self.extras):
             crops_and_tables = itertools.zip_longest(tensors[:count], tensors[count:])
             views = [self.augmenter(crops, n, samples.keys, table) for n, (crops, table) in enumerate(crops_and_tables)]
-            yield Batch(views, labels, *samples)
+            yield Batch(views, labels, *samples, extras)
             del views  # Or two batches would be on the device at once.
 
     def centered(self, plan: BatchPlan, numbers: Sequence[int]) -> Generator[Batch, None, None]:
         """Yield the batches with these numbers as one centre crop of each readable image."""
         cropper = Cropper(self.source, self._size, None, replace=False)
-        for samples, labels, (crops,) in self._prepared(cropper, plan, numbers):
+        for samples, labels, _, (crops,) in self._prepared(cropper, plan, numbers):
             yield Batch([self.augmenter.normalize(crops)], labels, *samples)
+
+    def chosen(self, plan: BatchPlan, numbers: Sequence[int], choose: BoxChooser) -> Generator[Batch, None, None]:
+        """Yield the batches with these numbers as the chosen crops of each readable image, without augmentation."""
+        cropper = Cropper(self.source, self._size, self._views, replace=False, choose=choose)
+        for samples, labels, extras, views in self._prepared(cropper, plan, numbers, extras=self.extras):
+            yield Batch([self.augmenter.normalize(crops) for crops in views], labels, *samples, extras)
 
     def blank(self, centered: bool) -> Batch:
         """Return a batch of one black image, in the form of `centered` or of `augmented`."""
         sizes = [self._size] if centered else self._views.sizes(self._size)
         crops = [torch.zeros(1, size, size, 3, dtype=torch.uint8, device=self._device) for size in sizes]
         label = torch.zeros(1, dtype=torch.int64, device=self._device)
-        return Batch([self.augmenter.normalize(crop) for crop in crops], label, *samples_at(np.zeros(1, int), 0, 0))
+        views = [self.augmenter.normalize(crop) for crop in crops]
+        extras = {}
+        if self.extras and not centered:
+            extras = {name: tensor.to(self._device) for name, tensor in self.extras.blank().items()}
+        return Batch(views, label, *samples_at(np.zeros(1, int), 0, 0), extras)
 
     def _prepared(
         self,
@@ -131,25 +159,30 @@ class Loader:
         numbers: Sequence[int],
         stages: _Stages | None = None,
         tables: Callable[[np.ndarray], list[Tensor]] | None = None,
-    ) -> Iterator[tuple[Samples, Tensor, list[Tensor]]]:
-        """Yield each batch's samples, and its labels and other tensors on the device.
+        extras: Extras | None = None,
+    ) -> Iterator[tuple[Samples, Tensor, dict[str, Tensor], list[Tensor]]]:
+        """Yield each batch's samples, and its labels, extras and other tensors on the device.
 
-        The other tensors are valid until the next batch is asked for.
+        The extras and the other tensors are valid until the next batch is asked for.
         """
         if not len(numbers):
             return
         workers = min(self.workers, len(numbers))
-        slot_bytes = len(plan[numbers[0]].keys) * (cropper.image_bytes + _EXTRA_BYTES * (self._views.count + 1))
+        image_bytes = cropper.image_bytes + _EXTRA_BYTES * (self._views.count + 1)
+        if extras:
+            image_bytes += extras.image_bytes
+        slot_bytes = len(plan[numbers[0]].keys) * image_bytes
         shared_buffer = SharedBuffer(min(ITEMS_AHEAD * workers + 1, len(numbers)), slot_bytes + 2**16)
         items = in_workers(
-            _Preparation(cropper, plan, numbers, stages, tables, shared_buffer), range(len(numbers)), workers
+            _Preparation(cropper, plan, numbers, stages, tables, extras, shared_buffer), range(len(numbers)), workers
         )
         for item, flat in self._on_device(items, shared_buffer):
             if isinstance(item, UserError):
                 raise item
             self.skipped.update(item.skipped)
             labels, *tensors = item.packed.unpack(flat)
-            yield item.samples, labels.clone(), tensors
+            names = item.extra_names
+            yield item.samples, labels.clone(), dict(zip(names, tensors, strict=False)), tensors[len(names) :]
 
     def _on_device(
         self, items: Iterator[_Prepared | UserError], shared_buffer: SharedBuffer

@@ -1,5 +1,6 @@
 """Decodes, crops and resizes images in uint8. This is the stage that runs in the workers."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,9 @@ _ATTEMPTS = 10
 _REPLACEMENTS = 100
 _OPEN_AT_ONCE = 64
 """Boxes are drawn for this many files together, whose bytes are held meanwhile."""
+
+BoxChooser = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Given the images' shapes [n, 2] and their keys, it returns the Box of each view as [n, views, 4]."""
 
 
 def view_keys(keys: np.ndarray, view: int) -> np.ndarray:
@@ -65,11 +69,19 @@ class Crops(NamedTuple):
     """These are the samples that the rows show, after unreadable ones were replaced or left out."""
     skipped: dict[int, str]
     """This maps the index of each unreadable image to the reason."""
+    boxes: np.ndarray
+    """Each view's Box, as [n, views, 4] in shares of the image's height and width."""
 
 
 class Cropper:
-    def __init__(self, source: Source, size: int, views: ViewsConfig | None, replace: bool) -> None:
-        """Without `views`, there is one centre crop. An unreadable image is replaced, or else left out."""
+    def __init__(
+        self, source: Source, size: int, views: ViewsConfig | None, replace: bool, choose: BoxChooser | None = None
+    ) -> None:
+        """Without `views`, there is one centre crop. An unreadable image is replaced, or else left out.
+
+        `choose` takes the place of the views' random boxes.
+        """
+        self._choose = choose
         self._source = source
         self._views = views
         self._replace = replace
@@ -89,12 +101,13 @@ class Cropper:
         sizes = self._views.sizes(self._size, stage) if self._views else self._sizes
         views = [np.empty((len(keys), size, size, 3), np.uint8) for size in sizes]
         skipped: dict[int, str] = {}
-        failed = self._fill(views, np.arange(len(keys)), Samples(indices, keys), skipped)
+        shares = np.empty((len(keys), len(sizes), 4))
+        failed = self._fill(views, shares, np.arange(len(keys)), Samples(indices, keys), skipped)
         for attempt in range(_REPLACEMENTS):
             if not self._replace or not len(failed):
                 break
             indices[failed] = derive(keys[failed], Stream.REPLACEMENT, attempt) % np.uint64(len(self._source))
-            failed = self._fill(views, failed, Samples(indices, keys), skipped)
+            failed = self._fill(views, shares, failed, Samples(indices, keys), skipped)
         if len(failed) and self._replace:
             index = int(indices[failed[0]])
             raise UserError(
@@ -102,12 +115,14 @@ class Cropper:
                 f"The last was {self._source.name(index)!r}: {skipped[index]}."
             )
         if len(failed):
-            indices, keys, *views = (np.delete(rows, failed, axis=0) for rows in (indices, keys, *views))
+            indices, keys, shares, *views = (np.delete(rows, failed, 0) for rows in (indices, keys, shares, *views))
         labels = torch.from_numpy(self._source.labels[indices])
-        return Crops([torch.from_numpy(view) for view in views], labels, Samples(indices, keys), skipped)
+        return Crops([torch.from_numpy(view) for view in views], labels, Samples(indices, keys), skipped, shares)
 
-    def _fill(self, views: list[np.ndarray], rows: np.ndarray, samples: Samples, skipped: dict[int, str]) -> np.ndarray:
-        """Write these rows of the views, and return those whose image was unreadable."""
+    def _fill(
+        self, views: list[np.ndarray], shares: np.ndarray, rows: np.ndarray, samples: Samples, skipped: dict[int, str]
+    ) -> np.ndarray:
+        """Write these rows of the views and of their boxes' `shares`, and return those whose image was unreadable."""
         indices = samples.indices.tolist()
         stride = len(indices) if self._source.in_memory else _OPEN_AT_ONCE
         for start in range(0, len(rows), stride):
@@ -118,13 +133,15 @@ class Cropper:
                 except UnreadableImage as error:
                     skipped[indices[row]] = str(error)
             if pictures:
-                for row, reason in self._crop(pictures, samples.keys, views):
+                shapes = np.array([picture.shape for picture in pictures.values()])
+                boxes = self._boxes(shapes, samples.keys[list(pictures)])
+                shares[list(pictures)] = boxes / np.tile(shapes, 2)[:, None]
+                for row, reason in self._crop(pictures, boxes, views):
                     skipped[indices[row]] = reason
         return rows[np.isin(samples.indices[rows], list(skipped))]
 
-    def _crop(self, pictures: dict[int, Picture], keys: np.ndarray, views: list[np.ndarray]) -> list[tuple[int, str]]:
+    def _crop(self, pictures: dict[int, Picture], boxes: np.ndarray, views: list[np.ndarray]) -> list[tuple[int, str]]:
         """Write each picture's row of the views, and return the rows that failed, each with the reason."""
-        boxes = self._boxes(list(pictures.values()), keys[list(pictures)])
         downscales = (boxes[..., 2:].min(axis=2) / self._sizes).min(axis=1).tolist()
         # A lone image gains nothing. It may also be a user's, under autocast, where the products would be inexact.
         batch_tiny_images = len(pictures) > 1 and max(view.shape[1] for view in views) <= TINY_SIDE
@@ -152,11 +169,12 @@ class Cropper:
                 view[rows] = images.resized_crops(view_boxes, view.shape[1])
         return failures
 
-    def _boxes(self, pictures: list[Picture], keys: np.ndarray) -> np.ndarray:
+    def _boxes(self, shapes: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Return the Box of each view of each picture, as [n, views, 4]."""
+        if self._choose:
+            return self._choose(shapes, keys)
         if self._views is None:
-            return np.array([[center_box(picture.shape, self._sizes[0])] for picture in pictures])
-        shapes = np.array([picture.shape for picture in pictures])
+            return np.array([[center_box(shape, self._sizes[0])] for shape in shapes.tolist()])
         boxes = [
             random_boxes(shapes, view_keys(keys, view), self._views.scale(view), self._views.ratio)
             for view in range(self._views.count)
