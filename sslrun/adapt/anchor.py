@@ -127,6 +127,8 @@ class _GeneralAnchor(Anchor):
 
     def encode_both(self, backbone: Any, calls: list[Any]) -> tuple[Encoded, Encoded]:
         (arguments, features), *block_calls = calls
+        if isinstance(features, tuple):  # The call was that of `features_and_map`.
+            features = features[0]
         images = next(argument for argument in arguments if isinstance(argument, Tensor))
         for call in self._own_calls:
             call.listen()

@@ -81,7 +81,7 @@ def _needs_a_trial(backbone: Backbone) -> bool:
 
 
 def _try_forward(backbone: Backbone, image_size: int) -> None:
-    backbone.eval()(torch.zeros(1, 3, image_size, image_size))
+    backbone.eval()(torch.zeros(1, backbone.in_channels, image_size, image_size))
     backbone.train()
 
 

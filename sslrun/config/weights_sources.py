@@ -20,7 +20,7 @@ from sslrun.weights.hub import parse_address
 from sslrun.weights.preprocessing import Preprocessing
 from sslrun.weights.sidecar import LaterSidecar, sidecar_path
 
-_OF_A_TRAINING = ("weights", "drop_path", "zero_init_residual")
+_OF_A_TRAINING = ("weights", "drop_path", "zero_init_residual", "rgb_channels")
 """These keys of an earlier run say how it was trained, and not what its network computes."""
 
 

@@ -93,7 +93,7 @@ class DINOv2(Method):
 
     def encode(self, batch: Batch) -> Outputs:
         global_count = self.views.global_count
-        images, keys = join_views(batch, range(global_count))  # [global views * n, 3, side, side]
+        images, keys = join_views(batch, range(global_count))  # [global views * n, channels, side, side]
         local_views = []
         if len(batch.views) > global_count:
             local_views.append(join_views(batch, range(global_count, len(batch.views))))

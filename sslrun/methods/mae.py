@@ -48,7 +48,8 @@ class MAE(Method):
         self.decoder = nn.Sequential(
             *(TransformerBlock(width, _DECODER_HEAD_WIDTH) for _ in range(config.decoder_depth))
         )
-        self.head = nn.Sequential(nn.LayerNorm(width, eps=1e-6), nn.Linear(width, 3 * self.backbone.patch_size**2))
+        values_of_a_patch = self.backbone.in_channels * self.backbone.patch_size**2
+        self.head = nn.Sequential(nn.LayerNorm(width, eps=1e-6), nn.Linear(width, values_of_a_patch))
         for layer in (*self.decoder.modules(), self.embed, *self.head):
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)
@@ -85,7 +86,7 @@ class MAE(Method):
 
 
 def patch_pixels(images: Tensor, patch_size: int) -> Tensor:
-    """Return [n, patches, 3 * patch_size**2], in the order of `F.unfold`, which on CUDA takes a kernel an image."""
-    # These are views, of shape [n, 3, rows, columns, patch_size, patch_size].
+    """Return [n, patches, channels * patch_size**2], as `F.unfold` would, which on CUDA takes a kernel an image."""
+    # These are views, of shape [n, channels, rows, columns, patch_size, patch_size].
     patches = images.unfold(2, patch_size, patch_size).unfold(3, patch_size, patch_size)
     return patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from sslrun.errors import UserError
-from sslrun.models.config import ModelConfig
+from sslrun.models.config import RGB, ModelConfig
 
 
 class NoFeatureMaps(UserError):
@@ -18,12 +18,14 @@ class Backbone(nn.Module, abc.ABC):
 
     Config: ClassVar[type[ModelConfig]] = ModelConfig
     feature_dim: int
+    in_channels = RGB
+    """The images have this many channels. sslrun sets it to `config.in_channels` once the backbone is built."""
     smallest_side = 1
     """No view may be smaller than this. It is the patch size, if the backbone has one."""
 
     @abc.abstractmethod
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
-        """Map images [n, 3, side, side] to [n, feature_dim]. Any random choice about a row follows from its key."""
+        """Map images [n, channels, side, side] to [n, feature_dim]. Random choices about a row follow from its key."""
 
     def feature_maps(self, images: Tensor, layers: Sequence[int] | None = None) -> list[Tensor]:
         """Return a map [n, width, rows, columns] for each of `layers`, by default for the last one.
@@ -32,6 +34,13 @@ class Backbone(nn.Module, abc.ABC):
         negative, from the end. A backbone may leave this out, and then serves all that needs no patch features.
         """
         raise no_feature_maps(self)
+
+    def features_and_map(self, images: Tensor, keys: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """Return the features [n, feature_dim] and the last feature map [n, width, rows, columns], also in training.
+
+        sslrun's own backbones take both from one pass. For any other, this calls `forward` and `feature_maps`.
+        """
+        return self(images, keys), self.feature_maps(images)[-1]
 
     @abc.abstractmethod
     def units(self) -> list[nn.Module]:
@@ -76,6 +85,19 @@ def maps_of_stages(stages: Sequence[nn.Module], images: Tensor, layers: Sequence
         if number in numbers:
             maps[number] = hidden
     return [maps[number] for number in numbers]
+
+
+def features_and_output(network: nn.Module, layer: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Call a network that needs no keys, and return its features and what one of its layers gave on the way."""
+    outputs = []
+    with layer.register_forward_hook(lambda _, inputs, output: outputs.append(output)):
+        features = network(images)
+    return features, outputs[-1]
+
+
+def overrides(backbone: Backbone, base: type[Backbone]) -> bool:
+    """Return whether a subclass of `base` computes its features or its maps in a way of its own."""
+    return type(backbone).forward is not base.forward or type(backbone).feature_maps is not base.feature_maps
 
 
 def units_of(root: nn.Module) -> list[nn.Module]:

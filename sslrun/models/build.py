@@ -2,6 +2,7 @@ from typing import cast
 
 from torch import nn
 
+from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
 from sslrun.models.config import ConvNetConfig, LibraryConfig, ModelConfig, ResNetConfig, ViTConfig
 from sslrun.models.convnet import ConvNet
@@ -13,6 +14,17 @@ from sslrun.settings import editable_copy, frozen_copy
 
 def build_backbone(config: ModelConfig, image_size: int) -> Backbone:
     """Return the untrained backbone. `sslrun.weights` loads `config.weights` into it."""
+    if max(config.rgb_channels or [0]) >= config.in_channels:
+        raise UserError(
+            f"model.rgb_channels={config.rgb_channels} counts from 0, and model.in_channels={config.in_channels}.\n"
+            "Leave out both keys, and name the colours' bands in data.rgb_bands."
+        )
+    backbone = _construct(config, image_size)
+    backbone.in_channels = config.in_channels
+    return backbone
+
+
+def _construct(config: ModelConfig, image_size: int) -> Backbone:
     if is_plugin(config.name):
         return backbone_plugin(config.name)(editable_copy(config), image_size)
     if isinstance(config, ConvNetConfig):

@@ -6,6 +6,8 @@ from sslrun.settings import Section, setting
 
 PRETRAINED = "pretrained"
 HUB_PREFIX = "hf://"
+RGB = 3
+"""Ordinary images, and most published weights, have this many channels."""
 
 VIT_WIDTHS = {"vit_tiny": 192, "vit_small": 384, "vit_base": 768}
 HEAD_WIDTH = 64
@@ -30,6 +32,24 @@ class ModelConfig(_Named):
         None,
         text=True,
     )
+    in_channels: int = setting(
+        "The backbone takes this many channels. It follows from the images and `data.channels`.",
+        RGB,
+        at_least=1,
+        at_most=256,
+    )
+    rgb_channels: list[int] | None = setting(
+        "These of the backbone's channels get the filters for red, green and blue of RGB weights; with null, the "
+        "filters read the mean of all channels, unless there are three. It follows from `data.rgb_bands`.",
+        None,
+        at_least=0,
+        length=RGB,
+    )
+
+    @property
+    def changes_rgb_filters(self) -> bool:
+        """Return whether the first layer of RGB weights has to be rearranged for this backbone."""
+        return self.in_channels != RGB or self.rgb_channels not in (None, list(range(RGB)))
 
 
 @dataclass

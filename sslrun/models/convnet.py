@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor, nn
 
-from sslrun.models.backbone import Backbone, maps_of_stages
+from sslrun.models.backbone import Backbone, features_and_output, maps_of_stages, overrides
 from sslrun.models.config import ConvNetConfig
 
 
@@ -14,7 +14,8 @@ class ConvNet(Backbone):
     def __init__(self, config: ConvNetConfig) -> None:
         super().__init__()
         self.layers = nn.Sequential()
-        channels = 3
+        self.in_channels = config.in_channels
+        channels = config.in_channels
         for number, stride in enumerate((2, 2, 1, 2)):
             width = config.width * 2**number
             conv = nn.Conv2d(channels, width, 3, stride, padding=1, bias=False)
@@ -28,6 +29,11 @@ class ConvNet(Backbone):
 
     def feature_maps(self, images: Tensor, layers: Sequence[int] | None = None) -> list[Tensor]:
         return maps_of_stages(list(self.layers), images, layers)
+
+    def features_and_map(self, images: Tensor, keys: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        if overrides(self, ConvNet):
+            return super().features_and_map(images, keys)
+        return features_and_output(self, self.layers, images)
 
     def units(self) -> list[nn.Module]:
         return list(self.layers)

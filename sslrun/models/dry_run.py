@@ -6,16 +6,22 @@ from torch import Tensor, nn
 
 from sslrun.errors import UserError, brief
 from sslrun.models.backbone import Backbone
+from sslrun.models.config import RGB
 from sslrun.models.sync_batchnorm import batch_norms
+
+_REFUSALS = (RuntimeError, AssertionError, ValueError, IndexError)
 
 
 def try_side(backbone: Backbone, side: int, source: str, cure: str) -> None:
     """Raise a UserError unless the backbone takes images of this side, which the setting `source` asks for."""
-    images = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0))
     try:
-        with torch.no_grad():
-            features = backbone(images, np.arange(2, dtype=np.uint64))
-    except (RuntimeError, AssertionError, ValueError) as error:
+        features = _features(backbone, backbone.in_channels, side)
+    except _REFUSALS as error:
+        if backbone.in_channels != RGB and _takes_rgb(backbone, side):
+            raise UserError(
+                f"The backbone takes {RGB} channels, and the images give it {backbone.in_channels}: {brief(error)}\n"
+                "Build its first layer with config.in_channels, or choose three bands with data.channels=[...]."
+            ) from None
         raise UserError(
             f"The backbone cannot take images of {side} pixels ({source}): {brief(error)}\n{cure}"
         ) from None
@@ -26,6 +32,20 @@ def try_side(backbone: Backbone, side: int, source: str, cure: str) -> None:
             f"The backbone turns 2 images into {found}, and its feature_dim is {wanted}.\n"
             "It must return [images, feature_dim]."
         )
+
+
+def _features(backbone: Backbone, channels: int, side: int) -> object:
+    images = torch.rand(2, channels, side, side, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        return backbone(images, np.arange(2, dtype=np.uint64))
+
+
+def _takes_rgb(backbone: Backbone, side: int) -> bool:
+    try:
+        _features(backbone, RGB, side)
+    except _REFUSALS:
+        return False
+    return True
 
 
 def try_training(backbone: Backbone, sides: dict[int, str], synchronized: bool) -> list[str]:

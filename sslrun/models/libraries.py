@@ -9,9 +9,9 @@ import torchvision
 from torch import nn
 
 from sslrun.errors import UserError, brief, did_you_mean
-from sslrun.models.config import LibraryConfig
+from sslrun.models.config import RGB, LibraryConfig
 from sslrun.models.placeholders import placeholder_weights
-from sslrun.models.resnet import shrink_stem
+from sslrun.models.resnet import replace_first_convolution, shrink_stem
 from sslrun.models.wrapped import Wrapped
 
 _UNFIT_IN_TORCHVISION = ("alexnet", "googlenet", "inception", "mnasnet", "squeezenet", "vgg")
@@ -35,8 +35,9 @@ class LibraryBackbone(Wrapped):
             first = getattr(network, "conv1", None)
             if not (isinstance(first, nn.Conv2d) and first.out_channels == 64 and hasattr(network, "maxpool")):
                 raise UserError(f"model.stem=small replaces a ResNet's stem, and {config.arch} has none.")
-            shrink_stem(network)
+            shrink_stem(network, config.in_channels)
         super().__init__(network, feature_dim)
+        self.in_channels = config.in_channels
 
 
 class TorchvisionBackbone(LibraryBackbone):
@@ -50,6 +51,8 @@ class TorchvisionBackbone(LibraryBackbone):
             network = torchvision.models.get_model(name, **arguments)
         if config.drop_path is not None:
             _set_stochastic_depth(network, config)
+        if config.in_channels != RGB:
+            replace_first_convolution(network, config.in_channels)
         self.arguments = arguments
         self.head = next(head for head in ("fc", "classifier", "heads", "head") if hasattr(network, head))
         head = network.get_submodule(self.head)
@@ -134,6 +137,11 @@ def create_in_timm(config: LibraryConfig, image_size: int, **first: Any) -> tupl
     timm = import_timm("model=timm")
     if config.drop_path is not None:
         first["drop_path_rate"] = config.drop_path
+    if (config.options or {}).get("in_chans", config.in_channels) != config.in_channels:
+        raise UserError("model.options.in_chans follows from the images.\nLeave it out. data.channels chooses bands.")
+    # A few of timm's models have another default, since their published weights have.
+    if config.in_channels != RGB or (defaults is not None and defaults.input_size[0] != RGB):
+        first["in_chans"] = config.in_channels
     fixed = defaults is not None and defaults.fixed_input_size
     attempts = [{"img_size": image_size, **more} for more in _TIMM_SIZE_ARGUMENTS if fixed]
     with _as_user_errors(config):

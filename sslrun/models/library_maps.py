@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sslrun.models.backbone import layer_numbers, no_feature_maps
+from sslrun.models.backbone import features_and_output, layer_numbers, no_feature_maps
 
 _GLOBAL_POOLS = (nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d)
 
@@ -28,10 +28,32 @@ def network_maps(network: Any, images: Tensor, layers: Sequence[int] | None) -> 
     return [maps[number] for number in layer_numbers(layers, len(maps))]
 
 
+def network_features_and_map(network: Any, images: Tensor, units: list[nn.Module]) -> tuple[Tensor, Tensor]:
+    """Return the network's output and the last of its `network_maps`, from one pass."""
+    if hasattr(network, "forward_intermediates"):
+        unpooled, maps = network.forward_intermediates(images, indices=1, norm=_takes_norm(network), output_fmt="NCHW")
+        return network.forward_head(unpooled), maps[-1]
+    if type(network).__module__ == "torchvision.models.vision_transformer":
+        features, tokens = features_and_output(network, network.encoder, images)
+        side = network.image_size // network.patch_size
+        return features, tokens[:, 1:].mT.unflatten(2, (side, side))
+    # A unit may be compiled, and would not notice a new hook inside it. Its own output is the later map anyway.
+    inside_units = {layer for unit in units for layer in unit.modules() if layer is not unit}
+    watched = [layer for layer in _outer_layers(network) if layer not in inside_units]
+    features, maps = _watch_until_pooling(network, watched, images)
+    if not maps:
+        raise no_feature_maps(network)
+    return features, maps[-1]
+
+
+def _takes_norm(network: Any) -> bool:
+    return type(network).__name__ not in ("Hiera", "HieraDet")
+
+
 def _timm_maps(network: Any, images: Tensor, layers: Sequence[int] | None) -> list[Tensor]:
     # timm returns the maps in the network's order, and does not say beforehand how many it has. None asks for all.
     indices = 1 if layers is None else None
-    norm = type(network).__name__ not in ("Hiera", "HieraDet")  # These refuse it.
+    norm = _takes_norm(network)
     maps = network.forward_intermediates(images, indices=indices, norm=norm, output_fmt="NCHW", intermediates_only=True)
     return [maps[number] for number in layer_numbers(layers, len(maps))]
 
@@ -71,6 +93,14 @@ def _torchvision_swin_maps(network: Any, images: Tensor) -> list[Tensor]:
 
 def _maps_before_pooling(network: nn.Module, images: Tensor) -> list[Tensor]:
     """Watch a convnet's forward, and return its last map at each resolution."""
+    # A block that is already compiled would not notice a new hook.
+    with torch.compiler.set_stance("force_eager"):
+        _, maps = _watch_until_pooling(network, list(_outer_layers(network)), images)
+    return maps
+
+
+def _watch_until_pooling(network: nn.Module, watched: list[nn.Module], images: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Return the network's output, and at each resolution the last map that one of the `watched` layers gave."""
     maps: dict[torch.Size, Tensor] = {}
     pooled = False
 
@@ -84,15 +114,13 @@ def _maps_before_pooling(network: nn.Module, images: Tensor) -> list[Tensor]:
             maps.pop(output.shape[2:], None)  # So that the order is that of the last maps.
             maps[output.shape[2:]] = output
 
-    hooks = [layer.register_forward_hook(note) for layer in _outer_layers(network)]
+    hooks = [layer.register_forward_hook(note) for layer in watched]
     try:
-        # A block that is already compiled would not notice a new hook.
-        with torch.compiler.set_stance("force_eager"):
-            network(images)
+        features = network(images)
     finally:
         for hook in hooks:
             hook.remove()
-    return list(maps.values())
+    return features, list(maps.values())
 
 
 def _outer_layers(network: nn.Module) -> Iterator[nn.Module]:

@@ -54,6 +54,7 @@ class VisionTransformer(Backbone):
         super().__init__()
         config.check()
         self.feature_dim = width = config.token_width
+        self.in_channels = config.in_channels
         self.heads = config.head_count
         patch = config.patch_size or _default_patch_size(image_size)
         if image_size % patch:
@@ -72,7 +73,7 @@ class VisionTransformer(Backbone):
         self.pos_embed = None
         if config.rope_base is None:
             self.pos_embed = nn.Parameter(torch.zeros(1, 1 + grid**2, width), requires_grad=not config.sincos)
-        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, width, patch, patch)))
+        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(config.in_channels, width, patch, patch)))
         self.blocks = nn.ModuleList(
             TransformerBlock(
                 width,
@@ -118,6 +119,14 @@ class VisionTransformer(Backbone):
             if number in wanted:
                 maps[number] = self.norm(tokens[:, self._leading :]).transpose(1, 2).unflatten(2, grid)
         return [maps[number] for number in wanted]
+
+    def features_and_map(self, images: Tensor, keys: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        # The anchor listens to this class's blocks, and to a subclass's `forward`.
+        if type(self) is not VisionTransformer:
+            return super().features_and_map(images, keys)
+        features, patches = self.tokens(images, keys)
+        grid = (images.shape[2] // self.patch_size, images.shape[3] // self.patch_size)
+        return features, patches.transpose(1, 2).unflatten(2, grid)
 
     def tokens(
         self,

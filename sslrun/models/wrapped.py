@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from sslrun.errors import UserError
-from sslrun.models.backbone import Backbone, no_feature_maps
+from sslrun.models.backbone import Backbone, no_feature_maps, overrides
 from sslrun.models.keyed_dropout import key_random_layers
-from sslrun.models.library_maps import network_maps
+from sslrun.models.library_maps import network_features_and_map, network_maps
 
 
 class Wrapped(Backbone):
@@ -24,9 +24,12 @@ class Wrapped(Backbone):
         for unit in self._units:
             unit.register_forward_hook(_copy_view)
 
-    def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
+    def forward(self, images: Tensor, keys: np.ndarray | None = None, *, with_map: bool = False) -> Any:
+        """Return the features, or `with_map` the result of `features_and_map`."""
         if self.training and self._draws.layers:
             self._draws.start_pass(keys, images.device)
+        if with_map:
+            return network_features_and_map(self.network, images, self._units)
         return self.network(images)
 
     def feature_maps(self, images: Tensor, layers: Sequence[int] | None = None) -> list[Tensor]:
@@ -36,6 +39,12 @@ class Wrapped(Backbone):
         if self.training and self._draws.layers:
             raise UserError("Feature maps are computed without dropout.\nCall the backbone's eval() first.")
         return network_maps(self.network, images, layers)
+
+    def features_and_map(self, images: Tensor, keys: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        if overrides(self, Wrapped):
+            return super().features_and_map(images, keys)
+        # The pass goes through `__call__`, where an adaptation's anchor listens.
+        return self(images, keys, with_map=True)
 
     def units(self) -> list[nn.Module]:
         return self._units

@@ -58,12 +58,12 @@ def _from_timm(model: LibraryConfig, image_size: int | None) -> Weights:
     if defaults is None or not defaults.has_weights:
         raise UserError(f"timm has no published weights for {model.arch}.\nSee timm.list_pretrained().")
     preprocessing = _preprocessing(defaults)
+    # timm would spread the first layer over other channels by a rule of its own.
+    as_published = dataclasses.replace(model, drop_path=None, in_channels=defaults.input_size[0])
     try:
         # With its classifier, or timm would let missing tensors pass.
         with torch.random.fork_rng(devices=[]):
-            network, _ = create_in_timm(
-                dataclasses.replace(model, drop_path=None), image_size or preprocessing.size, pretrained=True
-            )
+            network, _ = create_in_timm(as_published, image_size or preprocessing.size, pretrained=True)
     except UserError:
         raise
     except Exception as error:  # Each HTTP client has its own types.

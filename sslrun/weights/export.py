@@ -19,7 +19,7 @@ from torch import Tensor
 
 from sslrun.checkpoint.manifest import is_checkpoint
 from sslrun.errors import RunError, UserError, brief
-from sslrun.models.config import ModelConfig
+from sslrun.models.config import RGB, ModelConfig
 from sslrun.models.libraries import import_timm
 from sslrun.runtime.atomic_files import flush_to_disk, nearest_existing
 from sslrun.weights.config import ExportConfig
@@ -205,7 +205,7 @@ def _write_onnx(network: Network, path: Path) -> Callable[[Path], str]:
 
 def _images(network: Network, count: int) -> Tensor:
     size = network.preprocessing.size
-    return torch.randn(count, 3, size, size, generator=torch.Generator().manual_seed(count))
+    return torch.randn(count, network.backbone.in_channels, size, size, generator=torch.Generator().manual_seed(count))
 
 
 @torch.no_grad()
@@ -233,6 +233,15 @@ def _verify(network: Network, code: str) -> float:
     return difference
 
 
+def _model_keys(model: ModelConfig) -> dict[str, Any]:
+    """Return the keys of the model. Those of a network for RGB are the ones that every release of sslrun knows."""
+    keys = dataclasses.asdict(model)
+    del keys["rgb_channels"]  # The tensors already have the filters in their places.
+    if model.in_channels == RGB:
+        del keys["in_channels"]
+    return keys
+
+
 def _description(network: Network, model: ModelConfig, exported: Exported) -> dict[str, Any]:
     return {
         "sslrun_export": FORMAT,
@@ -241,7 +250,7 @@ def _description(network: Network, model: ModelConfig, exported: Exported) -> di
         "crop_fraction": network.preprocessing.crop_fraction,
         "interpolation": "bilinear",
         "feature_dim": network.backbone.feature_dim,
-        "model": dataclasses.asdict(model),
+        "model": _model_keys(model),
         "step": network.step,
         "warnings": network.warnings,
         "only_at_size": _has_fixed_positions(network, model),

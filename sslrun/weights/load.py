@@ -12,6 +12,7 @@ from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone
 from sslrun.models.config import HUB_PREFIX, PRETRAINED, LibraryConfig, ModelConfig, ResNetConfig, ViTConfig
 from sslrun.settings import frozen_copy
+from sslrun.weights.channels import fit_channels, require_channels
 from sslrun.weights.description import describe_folder, describe_without_tensors, no_weights_file
 from sslrun.weights.download import download, tagged_preprocessing
 from sslrun.weights.from_run import is_run, read_run
@@ -68,12 +69,18 @@ def backbone_with(weights: Weights, model: ModelConfig, image_size: int) -> tupl
     backbone = build_backbone(model, image_size)
     state = backbone.plain().state_dict()
     found = find_backbone(weights.tensors, state)
-    tensors, notes = _fitted(found.tensors, backbone)
+
+    def fitted(tensors: Tensors) -> tuple[Tensors, list[str]]:
+        tensors, notes = _fitted(tensors, backbone)
+        return tensors, notes + fit_channels(tensors, backbone, weights, model, image_size)
+
+    tensors, notes = fitted(found.tensors)
     if misfits(tensors, state) and isinstance(model, LibraryConfig) and model.name == "timm":
-        converted, converted_notes = _fitted(_converted_by_timm(found, model, backbone), backbone)
+        converted, converted_notes = fitted(_converted_by_timm(found, model, backbone))
         if not misfits(converted, state):
             tensors, notes = converted, converted_notes
     what = f"{weights.kind or found.place} from {weights.path}"
+    require_channels(tensors, state, model, what)
     require_fit(tensors, state, weights, model, what)
     require_heads(backbone, found, weights, what)
     weights.warnings += doubts(found, weights, model)

@@ -21,3 +21,8 @@ class Weights:
     warnings: list[str] = field(default_factory=list)
     stated: dict[str, Any] | None = None
     """It holds the keys of `model` that the config.json of a published model states."""
+
+    @property
+    def has_own_bands(self) -> bool:
+        """Return whether a run has fitted the first layer to its bands, which are not RGB even if they are three."""
+        return self.model is not None and self.model.changes_rgb_filters
