@@ -1,7 +1,7 @@
 """Defines what the rest of the pipeline needs from a set of images."""
 
 import abc
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,8 +12,44 @@ class UnreadableImage(Exception):
     """An image cannot be read or decoded. The message gives the reason."""
 
 
+Region = tuple[int, int, int, int]
+"""A region is the top, left, height and width of a box, in pixels."""
+Window = Literal["file"] | tuple[float, float] | None
+"""A DICOM image is seen through no window, through the one that its file names, or through a centre and a width."""
+
+
+class Bands(NamedTuple):
+    """These are the bands that `values` gives. A file's alpha channel is no band."""
+
+    count: int  # type: ignore[assignment]
+    dtype: np.dtype
+    ordinary: bool
+    """An ordinary image is a picture of at most 8 bits, for which `pixels` is enough.
+
+    It mostly has 1 or 3 bands of uint8. But an array's 2 or 4 channels, and a file's grey pages, count as bands.
+    """
+    nodata: float | None = None
+    """The file marks pixels without data by this value."""
+    bits: int | None = None
+    """The file says that its integers use only this many bits of their type."""
+
+    @property
+    def white(self) -> int:
+        """Return the value that is white if the image uses the whole range of its type."""
+        if self.dtype.kind == "f":
+            return 1
+        return 2 ** (self.bits or 8 * self.dtype.itemsize - (self.dtype.kind == "i")) - 1
+
+
+GREY = Bands(1, np.dtype(np.uint8), ordinary=True)
+RGB = Bands(3, np.dtype(np.uint8), ordinary=True)
+
+
 class Picture(Protocol):
-    """An image whose size is known before it is decoded, so that its crops can choose the resolution."""
+    """An image whose size is known before it is decoded, so that its crops can choose the resolution.
+
+    One with more than 8-bit RGB also has `bands` and `values`, which `bands_of` and `values_of` describe.
+    """
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -27,18 +63,54 @@ class Picture(Protocol):
         """Return upright RGB as uint8 [height, width, 3], each side divided by `reduction` and rounded up."""
 
 
+def bands_of(picture: Picture) -> Bands:
+    """Return a picture's bands without decoding it, or raise UnreadableImage."""
+    return getattr(picture, "bands", RGB)
+
+
+def values_of(picture: Picture, box: Region | None = None, window: Window = None) -> np.ndarray:
+    """Return the upright picture, or a box of it, as [height, width, bands] in its own type, or raise UnreadableImage.
+
+    A window applies only to DICOM images, and turns them into floats from 0 to 1.
+    The result may share memory with the picture, and may have any strides.
+    """
+    if hasattr(picture, "values"):
+        return picture.values(box, window)
+    return cut(picture.pixels(), box)
+
+
+def cut(values: np.ndarray, box: Region | None) -> np.ndarray:
+    if box is None:
+        return values
+    top, left, height, width = box
+    return values[top : top + height, left : left + width]
+
+
 class Decoded:
     """A `Picture` that holds its pixels in memory, once for each reduction."""
 
-    __slots__ = ("_levels", "reductions", "shape")
+    __slots__ = ("_levels", "bands", "reductions", "shape")
 
-    def __init__(self, levels: dict[int, np.ndarray]) -> None:
+    def __init__(self, levels: dict[int, np.ndarray], bands: Bands = RGB) -> None:
+        """`bands` is RGB, or GREY if the three channels of the pixels are equal."""
         self._levels = levels
+        self.bands = bands
         self.reductions = tuple(levels)
         self.shape: tuple[int, int] = levels[1].shape[:2]
 
     def pixels(self, reduction: int = 1) -> np.ndarray:
         return self._levels[reduction]
+
+    def values(self, box: Region | None = None, window: Window = None) -> np.ndarray:
+        return cut(self._levels[1], box)[..., : self.bands.count]
+
+
+def decoded_bytes(picture: Picture) -> bytes:
+    """Return what stands for a picture that has no file: its pixels, or its values if it cannot be shown in RGB."""
+    try:
+        return picture.pixels().tobytes()
+    except UnreadableImage:
+        return values_of(picture).tobytes()
 
 
 class Source(abc.ABC):
@@ -66,7 +138,7 @@ class Source(abc.ABC):
 
     def content(self, index: int) -> bytes:
         """Return the image's bytes as they are stored, which no change to decoding can alter."""
-        return self.open(index).pixels().tobytes()
+        return decoded_bytes(self.open(index))
 
     def spread_indices(self, count: int) -> list[int]:
         """Return at most `count` indices, evenly spread."""

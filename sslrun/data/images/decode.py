@@ -1,44 +1,31 @@
-"""Decodes image files to upright 8-bit RGB."""
+"""Decodes image files to upright 8-bit RGB, or to their bands at full depth."""
 
 import contextlib
-import errno
 import io
 import math
-import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import simplejpeg
 from PIL import Image
 
-from sslrun.data.images.header import header_in, read_header
+from sslrun.data.images.header import read_header
 from sslrun.data.images.pillow import load_pixels, open_image
-from sslrun.data.source import UnreadableImage
+from sslrun.data.images.raster import MAX_BANDS, require_within_limit, scaled
+from sslrun.data.images.stored import LARGE_FILE, InMemory, Stored, retried, stored_file, whole
+from sslrun.data.source import Bands, Region, UnreadableImage, Window, cut
 
 _LOST_JPEG_DATA = ("premature end", "bad huffman code", "instead of rst")
-_RETRY_PAUSES_S = (0.1, 1, 5)
-_LASTING_ERRORS = (
-    errno.ENOENT,
-    errno.ENOTDIR,
-    errno.EISDIR,
-    errno.EACCES,
-    errno.EPERM,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-)
-
-_LARGE_FILE = 2**26
-"""From this size, a file's header is judged before the rest is read."""
+_HUGE_FILE = 2**30
 
 
 class EncodedImage:
     """A `Picture` that decodes the bytes of a file, whose format it recognises by content."""
 
-    def __init__(self, content: bytes) -> None:
-        self.content = content
+    def __init__(self, content: bytes | Stored) -> None:
+        self._stored = InMemory(content) if isinstance(content, bytes) else content
         with blaming_the_file():
-            header = header_in(content)
+            header = read_header(self._stored)
         self._header = header
         self.format = header.format
         width, height = header.size
@@ -49,15 +36,49 @@ class EncodedImage:
         if header.format == "JPEG":
             self.reductions = (1, 2, 4, 8)
 
+    @property
+    def content(self) -> bytes:
+        with blaming_the_file():
+            return whole(self._stored)
+
+    def identity(self) -> bytes:
+        """Return the file's bytes, or of a file that would fill the memory those of its start, middle and end."""
+        size = self._stored.size
+        if size <= _HUGE_FILE:
+            return self.content
+        with blaming_the_file():
+            return b"".join(self._stored.read(start, LARGE_FILE) for start in (0, size // 2, size - LARGE_FILE))
+
+    @property
+    def bands(self) -> Bands:
+        if self._header.raster is None:
+            return self._header.bands
+        with blaming_the_file():
+            bands = self._header.raster.bands
+        if bands.count > MAX_BANDS and not bands.ordinary:
+            raise UnreadableImage(f"it has {bands.count:,} bands, and the limit is {MAX_BANDS}")
+        return bands
+
     def pixels(self, reduction: int = 1) -> np.ndarray:
         with blaming_the_file():
             return self._decode(reduction)
+
+    def values(self, box: Region | None = None, window: Window = None) -> np.ndarray:
+        header = self._header
+        bands = self.bands
+        if header.raster is None or header.raster.is_only_pixels:
+            return cut(self.pixels(), box)[..., : bands.count]
+        with blaming_the_file():
+            stored_box = _as_stored(box or (0, 0, *self.shape), self.shape, header.orientation)
+            _, _, height, width = stored_box if header.raster.reads_boxes else header.raster.whole_box
+            require_within_limit(height, width, bands.count)
+            return _upright(header.raster.values(stored_box, window), header.orientation)
 
     def _decode(self, reduction: int) -> np.ndarray:
         width, height = self._header.size
         orientation = self._header.orientation
         plain_jpeg = self._header.plain_jpeg
-        tiff = self._header.tiff
+        raster = self._header.raster
         if plain_jpeg:
             pixels = self._jpeg("RGB", reduction)
             if pixels is not None:
@@ -65,15 +86,16 @@ class EncodedImage:
         if self.format == "JPEG" and not plain_jpeg:
             # Pillow knows CMYK's conventions, but would paint missing data grey. The coarsest decoding finds that.
             self._jpeg("CMYK", self.reductions[-1])
-        if tiff and not tiff.suits_pillow:
-            return _upright(_scaled(tiff.values(), tiff.white), orientation)
-        image = open_image(io.BytesIO(self.content))
+        if raster and not raster.suits_pillow:
+            return _upright(raster.pixels(), orientation)
+        content = whole(self._stored)
+        image = open_image(io.BytesIO(content))
         if reduction > 1:
             image.draft(None, (max(1, width // reduction), max(1, height // reduction)))
         if self.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
-            return _upright(_keyed_png(image, self.content), orientation)
+            return _upright(_keyed_png(image, content), orientation)
         load_pixels(image)
-        if tiff:  # Pillow itself turns a TIFF upright.
+        if self.format == "TIFF":  # Pillow itself turns a TIFF upright.
             return to_rgb(image)
         return _upright(to_rgb(image), orientation)
 
@@ -81,7 +103,7 @@ class EncodedImage:
         """Decode to the same pixels as Pillow, without its two copies. None leaves the file for Pillow to judge."""
         width, height = (math.ceil(side / reduction) for side in self._header.size)
         try:
-            return simplejpeg.decode_jpeg(self.content, colors, min_height=height, min_width=width)
+            return simplejpeg.decode_jpeg(whole(self._stored), colors, min_height=height, min_width=width)
         except ValueError as error:
             if any(sign in str(error).lower() for sign in _LOST_JPEG_DATA):
                 raise ValueError(f"the JPEG is truncated or damaged ({error})") from None
@@ -91,8 +113,8 @@ class EncodedImage:
 class ImageFile(EncodedImage):
     def __init__(self, path: str) -> None:
         with blaming_the_file():
-            content = retried(lambda: _read(path))
-        super().__init__(content)
+            stored = retried(lambda: stored_file(path))
+        super().__init__(stored)
 
 
 @contextlib.contextmanager
@@ -108,25 +130,16 @@ def blaming_the_file() -> Iterator[None]:
         raise UnreadableImage(getattr(error, "strerror", None) or str(error) or repr(error)) from None
 
 
-def retried(read: Callable[[], bytes]) -> bytes:
-    """Call `read` again after a passing error of the file system, since a replaced image would change the run."""
-    for pause in _RETRY_PAUSES_S:
-        try:
-            return read()
-        except OSError as error:
-            if error.errno is None or error.errno in _LASTING_ERRORS:
-                raise
-            time.sleep(pause)
-    return read()
-
-
-def _read(path: str) -> bytes:
-    # Opening a pipe would wait for ever.
-    with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-        if os.fstat(file.fileno()).st_size > _LARGE_FILE:
-            read_header(file)
-            file.seek(0)
-        return file.readall() or b""
+def _as_stored(box: Region, shape: tuple[int, int], orientation: int) -> Region:
+    """Return the box of the stored image that `_upright` turns into this box of an upright image of `shape`."""
+    top, left, height, width = box
+    if orientation in (2, 3, 6, 7):
+        left = shape[1] - left - width
+    if orientation in (3, 4, 7, 8):
+        top = shape[0] - top - height
+    if orientation >= 5:
+        return (left, top, width, height)
+    return (top, left, height, width)
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -147,7 +160,7 @@ def to_rgb(image: Image.Image) -> np.ndarray:
         white = 1 if image.mode == "F" else 65535
         if "transparency" in image.info:
             values = np.where(values == image.info["transparency"], white, values)
-        return _scaled(values, white)
+        return scaled(values, white)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode != "RGB":
@@ -172,11 +185,3 @@ def _keyed_png(image: Image.Image, content: bytes) -> np.ndarray:
         stored //= 255 // (2**bits - 1)
     pixels[(stored == key).all(axis=-1)] = 255
     return pixels
-
-
-def _scaled(values: np.ndarray, white: int) -> np.ndarray:
-    """Scale [height, width, 1 or 3] to 8-bit RGB. Values beyond black or white, of unknown scale, are refused."""
-    levels = np.rint(values * (255 / white))
-    if not (levels.min() >= 0 and levels.max() <= 255):
-        raise ValueError(f"its values are not all between 0 and {white}")
-    return levels.astype(np.uint8).repeat(3 // values.shape[-1], axis=-1)

@@ -1,17 +1,17 @@
 """Reads what an image file says before its pixels are decoded."""
 
 import contextlib
-import io
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import simplejpeg
 from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngStream
 
+from sslrun.data.images.npy import Npy
 from sslrun.data.images.pillow import open_image
-
-if TYPE_CHECKING:
-    from sslrun.data.images.tiff import Tiff
+from sslrun.data.images.raster import Raster
+from sslrun.data.images.stored import InMemory, Stored, whole
+from sslrun.data.source import GREY, RGB, Bands
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
@@ -29,41 +29,50 @@ class Header(NamedTuple):
     format: str
     plain_jpeg: bool = False
     """This is true of a JPEG in colour or grey, and false of one in CMYK."""
-    tiff: "Tiff | None" = None
+    bands: Bands = RGB
+    """These are the bands of a file without a raster."""
+    raster: Raster | None = None
+    """This reads a file that may have more than Pillow gives."""
 
 
-def header_in(content: bytes) -> Header:
-    return _within_limit(_quick_header(content) or _parsed(io.BytesIO(content)))
-
-
-def read_header(file: BinaryIO) -> Header:
-    return _within_limit(_parsed(file))
-
-
-def _quick_header(content: bytes) -> Header | None:
-    """Return the header of a JPEG without EXIF data, which spares Pillow's parser in Python, or else None."""
-    if not content:
+def read_header(stored: Stored) -> Header:
+    if not stored.size:
         raise ValueError("the file is empty")
+    return _within_limit(_quick_header(stored) or _parsed(stored))
+
+
+def _quick_header(stored: Stored) -> Header | None:
+    """Return the header of a JPEG without EXIF data, which spares Pillow's parser in Python, or else None."""
+    if not isinstance(stored, InMemory):
+        return None
+    content = whole(stored)
     if content.startswith(b"\xff\xd8") and not _has_exif(content):
         with contextlib.suppress(ValueError, KeyError):
             height, width, colors, _ = simplejpeg.decode_jpeg_header(content)
-            return Header((width, height), 1, "JPEG", colors in ("YCbCr", "Gray", "RGB"))
+            bands = GREY if colors == "Gray" else RGB
+            return Header((width, height), 1, "JPEG", colors in ("YCbCr", "Gray", "RGB"), bands)
     return None
 
 
-def _parsed(file: BinaryIO) -> Header:
-    start = file.read(4)
-    file.seek(0)
-    if start in _TIFF_STARTS:
+def _parsed(stored: Stored) -> Header:
+    start = stored.read(0, 132)
+    if start.startswith(_TIFF_STARTS):
         from sslrun.data.images.tiff import Tiff  # Most data sets can do without the import.
 
-        tiff = Tiff(file)
-        return Header(tiff.size, tiff.orientation, "TIFF", tiff=tiff)
+        return _of_raster("TIFF", Tiff(stored))
+    if start.startswith(b"\x93NUMPY"):
+        return _of_raster("NPY", Npy(stored))
+    file = stored.open()
     image = open_image(file)
     if image.format == "PNG":
         image.info.update(_png_metadata(file))
     name = str(image.format)
-    return Header(image.size, _orientation(image), name, name == "JPEG" and image.mode in ("RGB", "L"))
+    bands = GREY if image.mode in ("1", "L", "LA") else RGB
+    return Header(image.size, _orientation(image), name, name == "JPEG" and image.mode in ("RGB", "L"), bands)
+
+
+def _of_raster(format: str, raster: Raster) -> Header:
+    return Header(raster.size, raster.orientation, format, raster=raster)
 
 
 def _within_limit(header: Header) -> Header:

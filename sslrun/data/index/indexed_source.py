@@ -3,7 +3,8 @@
 import os
 import zlib
 
-from sslrun.data.images.decode import EncodedImage, ImageFile, blaming_the_file, retried
+from sslrun.data.images.decode import EncodedImage, ImageFile, blaming_the_file
+from sslrun.data.images.stored import LARGE_FILE, OnDisk, retried
 from sslrun.data.index.index import Index
 from sslrun.data.source import Picture, Source
 
@@ -24,7 +25,7 @@ class FileSource(Source):
         return ImageFile(self.name(index))
 
     def content(self, index: int) -> bytes:
-        return ImageFile(self.name(index)).content
+        return ImageFile(self.name(index)).identity()
 
 
 class ShardSource(FileSource):
@@ -36,11 +37,21 @@ class ShardSource(FileSource):
         self._members = index.members
         self._descriptors = _Descriptors()
 
-    def open(self, index: int) -> Picture:
-        return EncodedImage(self.content(index))
+    def open(self, index: int) -> EncodedImage:
+        shard, offset, size, stamp = self._members[index].item()
+        if size <= LARGE_FILE:
+            return EncodedImage(self._read(shard, offset, size, stamp))
+        self._read(shard, offset, 0, stamp)
+        return EncodedImage(OnDisk(self._shards[shard], offset, size))
 
     def content(self, index: int) -> bytes:
         shard, offset, size, stamp = self._members[index].item()
+        if size > LARGE_FILE:
+            return self.open(index).identity()
+        return self._read(shard, offset, size, stamp)
+
+    def _read(self, shard: int, offset: int, size: int, stamp: int) -> bytes:
+        """Return the first `size` bytes of a member, if its header still has this stamp."""
         with blaming_the_file():
             entry = retried(lambda: self._descriptors.read(self._shards[shard], offset - TAR_HEADER, TAR_HEADER + size))
             if len(entry) < TAR_HEADER + size or header_stamp(entry) != stamp:

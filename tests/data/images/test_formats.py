@@ -123,21 +123,6 @@ def test_tiffs_that_are_inverted_turned_or_in_bands(dtype):
         assert np.array_equal(ImageFile("bands.tif").pixels(), PIXELS)
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"photometric": "rgb", "planarconfig": "contig", "extrasamples": [0, 0]}, "it has 5 channels"),
-        ({"photometric": "minisblack", "planarconfig": "separate"}, "it has 24 channels"),
-        ({}, "a stack of 24 x 40 x 5 values"),
-        ({"imagej": True}, "a stack of"),
-    ],
-)
-def test_more_than_four_channels_are_refused_by_name(options, reason):
-    tifffile.imwrite("a.tif", np.zeros((24, 40, 5), np.uint8), **options)
-    with pytest.raises(UnreadableImage, match=reason):
-        ImageFile("a.tif")
-
-
 @pytest.mark.parametrize("name", ["a.gif", "a.tif", "a.webp"])
 def test_of_several_frames_the_first_counts(name):
     frames = [Image.new("RGB", (8, 6), color) for color in ("red", "blue")]
