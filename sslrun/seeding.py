@@ -31,6 +31,9 @@ class Stream(enum.IntEnum):
     MONITOR = 13
     ORIENTATION = 14
     TEACHER_VIEWS = 15
+    CHANNELS = 20
+    REGION = 21
+    STATISTICS = 22
 
 
 _METHOD_STREAMS = {"sslrun.mask": Stream.MASK, "sslrun.directions": Stream.DIRECTIONS}

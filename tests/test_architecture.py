@@ -15,7 +15,7 @@ LEVELS = {
         api apps __main__
     """,
     "sslrun.data": """
-        config batch source datasets sampler subset fingerprint in_memory images index sources locate splits
+        config batch source datasets sampler subset fingerprint images in_memory bands index sources locate splits
         views masks loading
     """,
     "sslrun.commands": "train check doctor evaluate compare embed export pack submit",

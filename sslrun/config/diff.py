@@ -15,6 +15,8 @@ def changed_settings(before: dict[str, Any], config: Config) -> list[str]:
         node = getattr(config, section) if section else config
         # A key that is newer than the checkpoint had the effect of its default.
         old = (before.get(section, {}) if section else before).get(name, defaults_of(type(node)).get(name))
+        if key == "data.channels" and "auto" in (old, value):  # A run from before this key took all images as RGB.
+            old, value = ("rgb" if channels == "auto" else channels for channels in (old, value))
         if old != value and not rules.operational and key not in derived:
             lines.append(f"{key}: {old} before, {value} now")
     return lines

@@ -30,11 +30,16 @@ def settle_start(config: DictConfig, typed_keys: Iterable[str], recompose: Calla
     # `parse` explains a section that is no section.
     if not all(isinstance(values.get(name), dict) for name in SECTIONS) or "name" not in values["adapt"]:
         return
+    typed_keys = set(typed_keys)
+    defaults = defaults_of(SECTIONS["data"])
+    if any(f"data.{key}" in typed_keys and values["data"].get(key) == defaults[key] for key in ("mean", "std")):
+        # Nothing else would tell these values from the defaults, which an estimate replaces.
+        _update(config, {"data.estimate_normalization": False})
     # Without weights, only a model of timm has keys that follow from something.
     if not values["model"].get("weights") and values["model"].get("name") != "timm":
         config.adapt.name = settled_name(values, None, Architecture())
         return
-    chosen = set(typed_keys) - {"loss", "data"} | _set_by_files(values, recompose)
+    chosen = typed_keys - {"loss", "data"} | _set_by_files(values, recompose)
     previous = _stored_config(values["run"].get("dir"))
     _update(config, follow_weights(values, chosen, previous))
     values = _resolved(config)

@@ -54,7 +54,7 @@ def fill(schema: type[Schema], values: Any, section: str, other_keys: Iterable[s
 def checked(key: str, value: Any, hint: Any, rules: Rules) -> Any:
     """Return the value as the type that `hint` gives, or raise a UserError if it breaks the rules."""
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
-        return None if value is None else checked(key, value, typing.get_args(hint)[0], rules)
+        return _one_of(key, value, typing.get_args(hint), rules)
     if typing.get_origin(hint) is dict:
         if not (isinstance(value, dict) and all(isinstance(name, str) and name.isidentifier() for name in value)):
             raise UserError(f"{key}={shown(value)} must hold names with values.\nWrite {key}.NAME=VALUE.")
@@ -70,6 +70,20 @@ def checked(key: str, value: Any, hint: Any, rules: Rules) -> Any:
     if not items and item_type is not str:
         raise UserError(f"{key} must not be empty.")
     return items
+
+
+def _one_of(key: str, value: Any, hints: tuple[Any, ...], rules: Rules) -> Any:
+    """Check a value against a union. In `str | list[...]`, the choices are for text, and other rules for the list."""
+    takes_a_word_or_a_list = hints[0] is str and typing.get_origin(hints[1]) is list and rules.choices
+    if not takes_a_word_or_a_list:
+        return None if value is None else checked(key, value, hints[0], rules)
+    if value is None and types.NoneType in hints:
+        return None
+    if type(as_number(value)) in (list, int, float):
+        return checked(key, value, hints[1], dataclasses.replace(rules, choices=None))
+    if value not in (rules.choices or ()):
+        raise not_an_option(key, shown(value), [*(rules.choices or ()), "a list of numbers"])
+    return value
 
 
 def as_number(value: Any) -> Any:

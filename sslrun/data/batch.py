@@ -9,7 +9,7 @@ class Batch:
     """A batch holds one rank's samples, ready for the network."""
 
     views: list[Tensor]
-    """Each view is [n, 3, side, side]. Global views come first."""
+    """Each view is [n, channels, side, side]. Global views come first."""
     labels: Tensor
     indices: np.ndarray
     keys: np.ndarray

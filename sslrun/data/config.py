@@ -8,6 +8,8 @@ from sslrun.settings import Section, probability, setting
 SMALL_IMAGE_SIDE = 64
 """Up to this `data.size`, stems, views and optimizers default to their small-image settings."""
 
+MOST_CHANNELS = 256
+
 _PATHS = {
     "folder": "FOLDER",
     "filelist": "LIST",
@@ -52,12 +54,14 @@ class DataConfig(Section):
         at_most=4096,
     )
     mean: list[float] = setting(
-        "This mean is subtracted from RGB values in [0, 1] to normalise them.", [0.485, 0.456, 0.406], length=3
+        "This mean, one for each channel, is subtracted from values in [0, 1] to normalise them. For deep or "
+        "multi-band images, an estimate replaces the default.",
+        [0.485, 0.456, 0.406],
     )
     std: list[float] = setting(
-        "RGB values are divided by this standard deviation after `data.mean` is subtracted.",
+        "Values are divided by this standard deviation, one for each channel, after `data.mean` is subtracted. For "
+        "deep or multi-band images, an estimate replaces the default.",
         [0.229, 0.224, 0.225],
-        length=3,
         above=0,
     )
     workers: int | None = setting(
@@ -148,8 +152,66 @@ class DataConfig(Section):
         True,
         operational=True,
     )
+    channels: str | list[int] = setting(
+        "The network gets these bands: a list of numbers from 0, or a word. `all` is every band at full depth, `rgb` "
+        "is 8-bit RGB or else `data.rgb_bands`, and `auto` is `rgb` for ordinary 8-bit images and `all` for others.",
+        "auto",
+        choices=("auto", "rgb", "all"),
+        at_least=0,
+        below=MOST_CHANNELS,
+    )
+    rgb_bands: list[int] | None = setting(
+        "These bands of a file, counted from 0, are red, green and blue, for pictures and for RGB weights.",
+        None,
+        length=3,
+        at_least=0,
+        below=MOST_CHANNELS,
+    )
+    band_count: int | None = setting(
+        "A file is unreadable unless it has this many bands; null takes the most frequent number.",
+        None,
+        at_least=1,
+        at_most=MOST_CHANNELS,
+    )
+    low: list[float] | None = setting(
+        "This value of a file becomes 0. Give one for each channel, or one for all; null estimates them.", None
+    )
+    high: list[float] | None = setting(
+        "This value of a file becomes 1. Give one for each channel, or one for all; null estimates them.", None
+    )
+    estimate_normalization: bool = setting(
+        "With false, deep RGB images keep the defaults of `data.mean` and `data.std`. Typing those values sets it.",
+        True,
+        operational=True,
+    )
+    scaling: str = setting(
+        "Values are scaled by the data set's `data.low` and `data.high`, or by each image's own range in each channel.",
+        "dataset",
+        choices=("dataset", "image"),
+    )
+    nodata: float | None = setting(
+        "This value marks missing data, which counts in no estimate and becomes 0, as NaN does; null takes the value "
+        "that each file declares.",
+        None,
+    )
+    window: str | list[float] | None = setting(
+        "DICOM values are cut to this window, [centre,width], or to the one in each file; null keeps them all.",
+        None,
+        choices=("file",),
+        length=2,
+    )
+    region: int | None = setting(
+        "Views come from a square of at most this many pixels a side, and only that is read of a large scene. It lies "
+        "at random in training, and in the centre otherwise; null is the whole image.",
+        None,
+        at_least=8,
+    )
 
     def check(self) -> None:
+        if isinstance(self.window, list) and self.window[1] < 1:
+            raise UserError(f"data.window is [centre,width], and its width, {self.window[1]:g}, must be at least 1.")
+        if self.scaling == "image" and (self.low or self.high):
+            raise UserError("data.low and data.high have no meaning with data.scaling=image.\nLeave them out.")
         if self.name == "demo" and (self.path or self.val_path):
             key = "data.path" if self.path else "data.val_path"
             raise UserError(f"{key} is set, but data=demo uses the embedded images.\nAdd data=folder.")
@@ -254,6 +316,18 @@ class ViewsConfig(Section):
         "A view is turned by a quarter with this probability. At 0.5, with both flips at 0.5, all eight orientations "
         "are equally likely.",
         0.0,
+    )
+    channel_jitter: float = setting(
+        "For deep or multi-band images, jitter also scales each channel's own brightness and contrast, by factors "
+        "within this distance of 1.",
+        0.1,
+        at_least=0,
+        at_most=1,
+    )
+    channel_drop_p: float = probability(
+        "For multi-band images, jitter replaces each channel by its `data.mean` with this probability. At least one "
+        "channel stays.",
+        0.1,
     )
 
     @property

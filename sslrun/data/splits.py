@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from sslrun.data.config import DataConfig
 from sslrun.data.datasets import NO_DATASETS, Datasets
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import cached_if_small, sample_shapes
 from sslrun.data.index.cache import cached_index
 from sslrun.data.index.index import DamagedIndex, Index, is_index
@@ -36,9 +37,10 @@ class Splits:
 
     def cache(self, config: DataConfig, largest_view: int, progress: bool) -> None:
         limit = config.cache_mb * 2**20
-        self.train = cached_if_small(self.train, limit, largest_view, progress)
+        pixel_format = PixelFormat.of(config)
+        self.train = cached_if_small(self.train, limit, largest_view, progress, pixel_format)
         if self.val is not None:
-            self.val = cached_if_small(self.val, limit, largest_view, progress)
+            self.val = cached_if_small(self.val, limit, largest_view, progress, pixel_format)
 
 
 def open_splits(

@@ -27,7 +27,7 @@ class FeatureSampler:
         self, encoder: Encoder, loader: Loader, feature_dim: int, images: int, batch_size: int, seed: int
     ) -> None:
         self.encoder = encoder
-        self._loader = loader
+        self.loader = loader
         self._feature_dim = feature_dim
         self._plan = FixedBatches(sample_of(len(loader.source), images, seed, Stream.MONITOR), batch_size, seed)
         self._conditions = conditions_of([(loader.source, self._plan.indices)])
@@ -35,13 +35,13 @@ class FeatureSampler:
 
     def __call__(self, between_batches: BetweenBatches) -> Sample:
         count = len(self._plan.indices)
-        source = self._loader.source
+        source = self.loader.source
         tables = [
             self.encoder.zeros(count, self._feature_dim),
             self.encoder.zeros(count, 3, self._side, self._side, dtype=torch.uint8),
         ]
         with self.encoder.engine.evaluation():
-            indices, tables = self.encoder.tables(self._loader, self._plan, between_batches, tables, self._rows)
+            indices, tables = self.encoder.tables(self.loader, self._plan, between_batches, tables, self._rows)
         classes = ["" if label == NO_LABEL else source.classes[label] for label in source.labels[indices]]
         names = [source.name(index) for index in indices.tolist()]
         return Sample(indices, tables[0].cpu(), tables[1].cpu(), names, classes)
@@ -53,5 +53,5 @@ class FeatureSampler:
         return ImageResults(sample.indices[rows], sample.features.numpy()[rows], self._conditions)
 
     def _rows(self, batch: Batch, features: Tensor) -> list[Tensor]:
-        pixels = F.adaptive_avg_pool2d(self._loader.augmenter.restore(batch.views[0]), self._side)
+        pixels = F.adaptive_avg_pool2d(self.loader.augmenter.pictures(batch.views[0]), self._side)
         return [features, pixels.mul_(255).round_().to(torch.uint8)]

@@ -94,4 +94,4 @@ class PatchSampler:
         with engine.evaluation():
             maps = [last_map(engine, part).cpu() for part in images.split(self._encoder.pass_size)]
         conditions = conditions_of([(self._loader.source, batch.indices)])
-        return PatchSample(batch.indices, self._loader.augmenter.restore(images).cpu(), torch.cat(maps), conditions)
+        return PatchSample(batch.indices, self._loader.augmenter.pictures(images).cpu(), torch.cat(maps), conditions)

@@ -17,8 +17,10 @@ from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
 from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.loading.loader import Loader, default_workers
 from sslrun.data.source import Source
+from sslrun.data.views.crops import pixel_bytes
 from sslrun.engines.base import Engine
 from sslrun.errors import UserError
 from sslrun.evaluation.batches import Batches, BetweenBatches, FixedBatches, own_batches
@@ -168,7 +170,7 @@ class FrozenEncoder:
     def _loader(self, source: Source, plan: Batches, views: ViewsConfig | None) -> Loader:
         workers = self.data.workers
         if workers is None:
-            batch_bytes = 3 * self.data.size**2 * plan.largest
+            batch_bytes = pixel_bytes(PixelFormat.of(self.data)) * self.data.size**2 * plan.largest
             workers = default_workers(source, self.cores, self.precision.device, batch_bytes)
         return Loader(source, self.data, views or ViewsConfig(), self.precision, workers)
 

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import cached_if_small
 from sslrun.data.sampler import Samples, samples_at
 from sslrun.data.subset import places_in_class
@@ -217,7 +218,7 @@ def augmented_scores(
     if comm.rank() == 0:
         probe = LinearProbe(train, config, context.seed)
     data = context.encoder.data
-    source = cached_if_small(context.splits.train, data.cache_mb * 2**20, data.size)
+    source = cached_if_small(context.splits.train, data.cache_mb * 2**20, data.size, pixel_format=PixelFormat.of(data))
     batches = context.encoder.stream(source, steps, f"Probing for {len(steps):,} steps", context.views)
     for step, (indices, features) in enumerate(batches):
         if probe and len(indices):

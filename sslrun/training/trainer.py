@@ -151,7 +151,7 @@ class Trainer:
 
     def _before_first_step(self, batch: Batch) -> None:
         with self._speed.paused():
-            views = [self.loader.augmenter.restore(view) for view in batch[:_EXAMPLE_IMAGES].views]
+            views = [self.loader.augmenter.pictures(view) for view in batch[:_EXAMPLE_IMAGES].views]
             self.monitor.show_views(views, self.progress.step)
             self.learner.backprop.rehearse(batch, self.progress)
 

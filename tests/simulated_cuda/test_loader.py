@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from sslrun.data.bands.settle import settle_bands
 from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.data.loading.loader import Loader
 from sslrun.data.loading.workers import in_workers
@@ -15,6 +16,7 @@ from sslrun.data.sources.arrays import ArraySource
 from sslrun.errors import UserError
 from sslrun.runtime.precision import Precision
 from tests.support import simulated_cuda
+from tests.support.bands import HeldSource
 from tests.support.simulated_cuda import counters, device, on_gpus
 
 pytestmark = simulated_cuda.required
@@ -100,3 +102,19 @@ def test_a_worker_leaves_its_ranks_garbage_alone():
         return list(in_workers(CollectsGarbage(), [0], workers=1)), gc.isenabled()
 
     assert on_gpus(1, start_a_worker_beside_garbage) == [([True], True)]
+
+
+def test_views_of_many_bands_equal_the_cpus_without_a_wait():
+    source = HeldSource(np.random.default_rng(0).integers(0, 4096, (12, 20, 20, 5), np.uint16))
+    data = settle_bands(DataConfig(size=16), source, None, has_weights=False).data
+    views = ViewsConfig(blur_p=[0.5], vertical_flip_p=0.5, quarter_turn_p=0.5)
+    plan = [samples_at(part, 0, 0) for part in np.split(np.arange(12), 2)]
+
+    def load(where):
+        loader = Loader(source, data, views, Precision("fp32", where), workers=1)
+        batches = [*loader.augmented(plan, range(2), replace=True), *loader.centered(plan, range(2))]
+        return [batch.views for batch in batches]
+
+    ((batches, waits),) = on_gpus(1, lambda: (load(device()), dict(counters.waits_by_line())))
+    assert waits == {}
+    torch.testing.assert_close(batches, load(torch.device("cpu")))

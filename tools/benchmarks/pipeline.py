@@ -1,20 +1,27 @@
-"""The input pipeline on one core, beside decoding alone and lightly's transform for SimCLR or DINO."""
+"""The input pipeline on one core, beside decoding alone and lightly's transform for SimCLR or DINO.
+
+With --bands, it compares 13 bands of 16 bits with 8-bit RGB instead, both from uncompressed TIFF files.
+"""
 
 import argparse
 import itertools
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import tifffile
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
+from sslrun.commands.train.images import with_settled_bands
 from sslrun.config.compose import compose_config
 from sslrun.config.schema import Config
 from sslrun.data.config import SMALL_IMAGE_SIDE
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import cached_if_small
 from sslrun.data.loading.loader import Loader
 from sslrun.data.sampler import StepSampler
@@ -33,6 +40,7 @@ STAGES = {
     "whole": "sslrun's whole pipeline",
     "lightly": "lightly's transform",
 }
+KINDS_OF_TIFF = {"8-bit RGB": (3, np.uint8), "13 bands of 16 bits": (13, np.uint16)}
 
 
 def _lightly_loader(config: Config, paths: list[str], in_memory: bool, batch_size: int) -> DataLoader:
@@ -46,7 +54,9 @@ def _lightly_loader(config: Config, paths: list[str], in_memory: bool, batch_siz
 
 def epoch_runner(stage: str, config: Config) -> tuple[Callable[[int], object], int]:
     """A function that runs one epoch of the stage, and the images in it. Small images are held in memory."""
-    size, source = config.data.size, open_splits(config.data).train
+    splits = open_splits(config.data)
+    config = with_settled_bands(config, splits, previous=None)
+    size, source, pixel_format = config.data.size, splits.train, PixelFormat.of(config.data)
     small = size <= SMALL_IMAGE_SIDE
     source = Subset(source, np.arange(min(len(source), 2048 if small else 200)))
     paths, batch_size = [source.name(index) for index in range(len(source))], 256 if small else 50
@@ -57,9 +67,9 @@ def epoch_runner(stage: str, config: Config) -> tuple[Callable[[int], object], i
         return lambda epoch: [None for _ in loader], len(paths)
     if stage == "decode":
         return lambda epoch: [source.open(index).pixels().shape for index in range(len(paths))], len(paths)
-    source = cached_if_small(source, 2**30 if small else 0, size)
+    source = cached_if_small(source, config.data.cache_mb * 2**20 if small else 0, size, pixel_format=pixel_format)
     sampler = StepSampler(len(source), batch_size, seed=0)
-    cropper = Cropper(source, size, config.views, replace=True)
+    cropper = Cropper(source, size, config.views, replace=True, pixel_format=pixel_format)
     ours = Loader(source, config.data, config.views, Precision("fp32", torch.device("cpu")), workers=0)
 
     def run(epoch: int) -> object:
@@ -92,17 +102,52 @@ def use_one_core() -> None:
     keep_freed_memory()  # All share one process, so the peers get this benefit too.
 
 
+def compare_bands(method: list[str], size: int, rounds: int) -> None:
+    """Print the time for each byte of both kinds of file. Noise serves, since no stage looks at the content."""
+    side, count = (size, 512) if size <= SMALL_IMAGE_SIDE else (size * 8 // 7, 50)
+    random = np.random.default_rng(0)
+    contenders, image_bytes = {}, {}
+    with tempfile.TemporaryDirectory() as root:
+        for kind, (bands, dtype) in KINDS_OF_TIFF.items():
+            folder = Path(root, str(bands))
+            folder.mkdir()
+            for number in range(count):
+                values = random.integers(0, np.iinfo(dtype).max, (side, side, bands), dtype)
+                photometric = "rgb" if bands == 3 else "minisblack"
+                tifffile.imwrite(folder / f"{number}.tif", values, photometric=photometric, planarconfig="contig")
+            image_bytes[kind] = values.nbytes
+            keys = ["data=folder", f"data.path={folder}", f"data.size={size}", "data.cache_mb=0", *method]
+            for stage in ("workers", "whole"):
+                contenders[f"{STAGES[stage]}, {kind}"] = contender(stage, compose_config(*keys))
+        rates = alternate(contenders, rounds)
+    costs = {
+        name: [1e9 / (rate * image_bytes[name.rpartition(", ")[2]]) for rate in found] for name, found in rates.items()
+    }
+    print_table(
+        [f"TIFF of {side} px, views of {size} px", "images a CPU-second", "ns a byte"],
+        [(name, spread(rates[name]), spread(costs[name], 2)) for name in rates],
+    )
+    for stage in ("workers", "whole"):
+        rgb, deep = (costs[f"{STAGES[stage]}, {kind}"] for kind in KINDS_OF_TIFF)
+        print(f"{STAGES[stage]}, time a byte of 13 bands / of RGB: {ratios(deep, rgb)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="JPEG files")
+    images = parser.add_mutually_exclusive_group(required=True)
+    images.add_argument("folder", nargs="?", help="JPEG files")
+    images.add_argument("--bands", action="store_true", help="compare 13 bands with RGB, on files that it writes")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--method", choices=("simclr", "dino"), default="simclr")
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
-    print_machine("lightly")
+    print_machine("tifffile" if args.bands else "lightly")
     use_one_core()
     # lightly's SimCLRTransform does not solarize.
     method = ["loss=dino"] if args.method == "dino" else ["views.solarize_p=0"]
+    if args.bands:
+        compare_bands(method, args.size, args.rounds)
+        return
     config = compose_config("data=folder", f"data.path={args.folder}", f"data.size={args.size}", *method)
     stages = list(STAGES)[2 if args.size <= SMALL_IMAGE_SIDE else 0 :]
     rates = alternate({stage: contender(stage, config) for stage in stages}, args.rounds)

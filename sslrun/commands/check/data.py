@@ -12,6 +12,8 @@ from PIL import Image
 from sslrun.commands.check.decoded_sample import DecodedSample, decode_sample
 from sslrun.commands.train.plan import Plan
 from sslrun.config.schema import Config
+from sslrun.data.bands.describe import describe_bands
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.loading.loader import Loader
 from sslrun.data.loading.unreadable import too_many_unreadable
 from sslrun.data.sampler import Samples, StepSampler
@@ -54,12 +56,14 @@ def examine_data(plan: Plan, images: int | None, picture: str | None, report: bo
                 "There are no validation images. With data.val_path, kNN accuracy on them shows whether training works."
             )
             continue
-        found = decode_sample(source, images, config.data.workers)
+        found = decode_sample(source, images, config.data.workers, PixelFormat.of(config.data))
         _describe(role, source, found, listed=None if images is None else _LISTED)
         findings.advice += _advice(role, source, found, config.data.max_bad_fraction)
         errors.append(_too_many(source, found, config.data.max_bad_fraction))
         if role == "training" and len(found.shorter_sides):
             findings.shorter_side = int(np.median(found.shorter_sides))
+    for line in describe_bands(config.data):
+        log.info(f"  {line}")
     for problem in errors:
         if problem is not None:
             raise problem
@@ -147,7 +151,7 @@ def _advice(role: str, source: Source, found: DecodedSample, limit: float) -> li
     if found.dark > found.decoded / 10:
         advice.append(
             f"{found.dark / found.decoded:.0%} of the {role} images are almost black. "
-            "If they hold 12-bit values in 16-bit files, rescale them to reach 65535."
+            "If they hold 12-bit values in 16-bit files, data.channels=all keeps their depth."
         )
     return advice
 
@@ -163,7 +167,7 @@ def _views_picture(config: Config, source: Source) -> Image.Image:
     sheet = Image.new("RGB", size, "white")
     top = _GAP
     for view, length in rows:
-        tiles = loader.augmenter.restore(view).mul(255).round().to(torch.uint8).permute(0, 2, 3, 1).numpy()
+        tiles = loader.augmenter.pictures(view).mul(255).round().to(torch.uint8).permute(0, 2, 3, 1).numpy()
         for column, pixels in enumerate(tiles):
             tile = Image.fromarray(pixels).resize((length, length), Image.Resampling.NEAREST)
             sheet.paste(tile, (column * (side + _GAP) + _GAP, top))

@@ -1,10 +1,12 @@
 """What decoding a sample of a source shows."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import CachedSource
 from sslrun.data.loading.map_images import map_images
 from sslrun.data.source import Source, UnreadableImage
@@ -29,7 +31,9 @@ class DecodedSample:
         return found > expected and (not expected or found * math.log(found / expected) - found + expected > 7)
 
 
-def decode_sample(source: Source, images: int | None, workers: int | None) -> DecodedSample:
+def decode_sample(
+    source: Source, images: int | None, workers: int | None, pixel_format: PixelFormat | None = None
+) -> DecodedSample:
     """Decode a random sample of so many images, or all. A source that is held decoded is always taken whole."""
     count = len(source)
     if images is not None and not isinstance(source, CachedSource):
@@ -40,7 +44,7 @@ def decode_sample(source: Source, images: int | None, workers: int | None) -> De
     dark = 0
     if source.in_memory:
         workers = 0
-    results = map_images(_look_at, source, indices, workers, "decoding")
+    results = map_images(functools.partial(_look_at, pixel_format), source, indices, workers, "decoding")
     for row, (index, result) in enumerate(results):
         if isinstance(result, UnreadableImage):
             unreadable[index] = str(result)
@@ -51,8 +55,12 @@ def decode_sample(source: Source, images: int | None, workers: int | None) -> De
     return DecodedSample(count, unreadable, sides[sides > 0], dark)
 
 
-def _look_at(source: Source, index: int) -> tuple[int, bool]:
+def _look_at(pixel_format: PixelFormat | None, source: Source, index: int) -> tuple[int, bool]:
     """Return the image's shorter side, and whether it is almost black."""
     picture = source.open(index)
+    if pixel_format is not None:
+        height, width = (min(side, pixel_format.region or side) for side in picture.shape)
+        pixel_format.values(picture, (0, 0, height, width))
+        return min(picture.shape), False
     # The coarsest decoding still reads the whole file.
     return min(picture.shape), bool(picture.pixels(picture.reductions[-1]).max() <= _DARK)

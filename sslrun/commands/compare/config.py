@@ -4,7 +4,7 @@ import copy
 import glob
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sslrun.commands.evaluate import command as evaluate
@@ -42,6 +42,8 @@ class Entry:
     """It initialises a model that has no weights."""
     is_final: bool = False
     """If true, the keys are those that a run began with, and none follows the weights."""
+    bands: dict[str, Any] = field(default_factory=dict)
+    """These are that run's keys of its pixel format."""
 
 
 @dataclass(frozen=True)

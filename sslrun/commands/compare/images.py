@@ -19,6 +19,9 @@ from sslrun.weights.from_run import stored_config
 
 log = logging.getLogger(__name__)
 
+_ABOUT_IMAGES = ("rgb_bands", "nodata", "window", "region")
+"""These keys of a run's `data` say how any network should read its images."""
+
 
 def with_images(comparison: Comparison) -> Job:
     """Return the job with the images that all models get. They are opened once here, since no row is to blame."""
@@ -42,6 +45,8 @@ def with_images(comparison: Comparison) -> Job:
     data = job.data_for({}, of_the_run)
     splits = open_splits(data)
     job = dataclasses.replace(job.with_ignore_index_of(run_config), data=data, names_images=True)
+    if of_the_run:
+        job = dataclasses.replace(job, about_images={key: of_the_run.get(key) for key in _ABOUT_IMAGES})
     if comparison.names_protocol or data.masks:
         return job
     return _with_fitting_protocol(job, splits)

@@ -15,6 +15,7 @@ from sslrun.commands.compare.rows import Row, finished_rows
 from sslrun.commands.compare.table import report
 from sslrun.commands.evaluate.config import Job
 from sslrun.commands.evaluate.prepare import destination
+from sslrun.data.images.pixel_format import FORMAT_KEYS
 from sslrun.errors import RunError, UserError
 from sslrun.evaluation.protocols.registry import PROTOCOLS
 from sslrun.evaluation.results import write_scores
@@ -103,7 +104,8 @@ def _row_of_start(run: Row, scorer: _Scorer) -> Row:
     model = run["config"]["model"] | {"weights": started_from or config["model"].get("weights")}
     data = {key: run["config"]["data"][key] for key in ("size", "mean", "std")}
     seed = 0 if model.get("weights") else config["seed"]
-    row = scorer.row(Entry(label, model, data, seed=seed, is_final=True))
+    bands = {key: run["config"]["data"][key] for key in FORMAT_KEYS}
+    row = scorer.row(Entry(label, model, data, seed=seed, is_final=True, bands=bands))
     if "error" not in row and _changed_since(row["config"]["model"]["weights"], checkpoint):
         warning = f"{model['weights']} is newer than the run's checkpoint, so the run may have started otherwise."
         log.warning(warning)

@@ -32,6 +32,8 @@ def score_entry(job: Job, entry: Entry, device: torch.device, cores: int) -> dic
     """Return on rank 0 what `evaluate` would write, with the network's size and speed, or None after a stop."""
     with logging_to_console(comm.rank() == 0):
         choice = _choice(entry)
+        if entry.is_final:
+            job = dataclasses.replace(job, data=frozen_copy(job.data, **entry.bands))
         _, network, context, digest = prepare(dataclasses.replace(job, network=choice), device, cores)
     # A run's start is initialised with that run's seed, but all models get the same draws.
     context.seed = job.seed
@@ -65,7 +67,8 @@ def _images_per_second(encoder: FrozenEncoder) -> float:
     count = encoder.batch_size
     if precision.device.type == "cpu":
         count = min(count, _TIMED_IMAGES_ON_CPU)
-    images = torch.randn(count, 3, encoder.data.size, encoder.data.size).to(precision.device, precision.dtype)
+    channels = len(encoder.data.mean)
+    images = torch.randn(count, channels, encoder.data.size, encoder.data.size).to(precision.device, precision.dtype)
     images = images.contiguous(memory_format=torch.channels_last)
 
     def seconds_of_a_pass() -> float:

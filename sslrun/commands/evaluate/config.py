@@ -13,6 +13,7 @@ from sslrun.config.schema import Config, defaults_of, settings_of
 from sslrun.config.validate import UnknownKey, fill
 from sslrun.data.config import SMALL_IMAGE_SIDE, DataConfig, ViewsConfig
 from sslrun.data.datasets import NO_DATASETS, Datasets
+from sslrun.data.images.pixel_format import FORMAT_KEYS
 from sslrun.engines.config import DistributedConfig
 from sslrun.errors import UserError, not_an_option
 from sslrun.evaluation.protocols.base import EncodingConfig
@@ -27,8 +28,8 @@ Schemas = Mapping[str, type[EncodingConfig]]
 """This gives the `eval` keys for each `eval.name` that a command accepts."""
 
 _TRAINING_SECTIONS = ("loss", "optim", "train", "checkpoint", "monitor")
-_NOT_FROM_THE_RUN = ("fraction", "fraction_seed", "workers", "cache_mb", "download")
-"""These keys of `data` served that training, on its machine."""
+_NOT_FROM_THE_RUN = ("fraction", "fraction_seed", "workers", "cache_mb", "download", *FORMAT_KEYS)
+"""These keys of `data` served that training, on its machine, or else come with the network."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Job:
     out: str | None
     datasets: Datasets = NO_DATASETS
     names_ignore_index: bool = False
+    about_images: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """These keys of `data` serve a network that has no pixel format of its own."""
 
     @property
     def seed(self) -> int:

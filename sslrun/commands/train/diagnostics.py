@@ -73,6 +73,8 @@ def build_diagnostics(
     if config.monitor.alarm != "none":
         alarm = CollapseAlarm()
     preprocessing = repr((config.data.size, config.data.mean, config.data.std))
+    if train.augmenter.pixel_format:
+        preprocessing += repr(train.augmenter.pixel_format)
     diagnostics = Diagnostics(
         config=config.monitor,
         schedule=config.eval,

@@ -4,18 +4,22 @@ from typing import Any
 
 from sslrun.checkpoint.manifest import Manifest
 from sslrun.config.schema import Config
+from sslrun.data.bands.settle import settle_bands
 from sslrun.data.config import DataConfig
 from sslrun.data.datasets import NO_DATASETS, Datasets
 from sslrun.data.fingerprint import fingerprint, same_data
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import CachedSource, sample_shapes
 from sslrun.data.loading.loader import Loader, default_workers
 from sslrun.data.loading.unreadable import too_many_unreadable
 from sslrun.data.source import Source, UnreadableImage
 from sslrun.data.splits import Splits, current_listing, open_splits, read_listing
+from sslrun.data.views.crops import pixel_bytes
 from sslrun.errors import UserError
 from sslrun.run_folder import RunFolder, index_name
 from sslrun.runtime import comm
 from sslrun.runtime.precision import Precision
+from sslrun.settings import frozen_copy
 
 
 def open_data(
@@ -46,6 +50,18 @@ def open_data(
     if previous and before["index"] == index and same_data(previous["data"], now):
         return splits, before, True
     return splits, {**now, "index": index}, False
+
+
+def with_settled_bands(config: Config, splits: Splits, previous: Manifest | None) -> Config:
+    """Return the config with the keys that follow the images' bands. A continued run keeps those that it found."""
+    stored = previous["config"]["data"] if previous else None
+    data, warnings = settle_bands(config.data, splits.train, splits.val, bool(config.model.weights), stored)
+    splits.warnings += warnings
+    keys: dict[str, Any] = {"model.in_channels": len(data.mean), "model.rgb_channels": None}
+    pixel_format = PixelFormat.of(data)
+    if pixel_format and pixel_format.rgb_channels:
+        keys["model.rgb_channels"] = list(pixel_format.rgb_channels)
+    return frozen_copy(config, data=data).with_keys(keys)
 
 
 def _require_the_dataset(config: Config, datasets: Datasets) -> None:
@@ -104,7 +120,8 @@ def build_loaders(config: Config, splits: Splits, precision: Precision, cores: i
 def build_loader(config: Config, source: Source, precision: Precision, cores: int) -> Loader:
     workers = config.data.workers
     if workers is None:
-        image_bytes = sum(3 * side**2 for side in config.views.sizes(config.data.size))
+        pixels = sum(side**2 for side in config.views.sizes(config.data.size))
+        image_bytes = pixels * pixel_bytes(PixelFormat.of(config.data))
         batch_bytes = image_bytes * config.train.batch_size // comm.world_size()
         workers = default_workers(source, cores, precision.device, batch_bytes)
     return Loader(source, config.data, config.views, precision, workers)

@@ -8,17 +8,20 @@ from sslrun.adapt.defaults import Architecture
 from sslrun.adapt.rates import rate_warnings
 from sslrun.checkpoint.manifest import Manifest, checkpoint_folders, newest_manifest
 from sslrun.commands.train.backbone import meta_backbone, with_settled_model
-from sslrun.commands.train.images import load_small_data, open_data
+from sslrun.commands.train.images import load_small_data, open_data, with_settled_bands
 from sslrun.commands.train.method import check_method, fit_to_data, meta_method
 from sslrun.commands.train.patches import PatchPlan, plan_patches
 from sslrun.config.diff import changed_settings
 from sslrun.config.schema import Config
+from sslrun.data.bands.settle import RGB_KEYS
 from sslrun.data.datasets import NO_DATASETS, Datasets
 from sslrun.data.sampler import StepSampler
 from sslrun.data.splits import Splits
 from sslrun.errors import UserError
+from sslrun.models.backbone import Backbone
 from sslrun.models.sync_batchnorm import batch_norms
 from sslrun.monitor.trackers.destinations import check_trackers
+from sslrun.plugins import is_plugin
 from sslrun.run_folder import RunFolder
 
 
@@ -56,9 +59,14 @@ def make_plan(config: Config, world_size: int, datasets: Datasets = NO_DATASETS)
     previous = newest_manifest(folder.checkpoints)
     if previous is None:
         _require_no_lost_run(folder)
-    config = with_settled_model(config, previous)
-    backbone = meta_backbone(config)
+    # Listing the images takes long, so the model is tried first. A user's own may not take RGB, and has to wait.
+    tried = None if is_plugin(config.model.name) else _tried_model(config, previous)
     splits, data, same = open_data(config, folder, previous, datasets)
+    config = with_settled_bands(config, splits, previous)
+    if tried is None or config.data.channels != "rgb" or tried[0].model.changes_rgb_filters:
+        config, backbone = _tried_model(config, previous)
+    else:
+        config, backbone = tried[0].with_keys({f"data.{key}": value for key, value in RGB_KEYS.items()}), tried[1]
     _require_a_whole_batch(len(splits.train), config.train.batch_size, world_size)
     config = _with_bounded_schedule(config, len(splits.train))
     config, adaptations = fit_to_data(config, splits.train)
@@ -74,6 +82,12 @@ def make_plan(config: Config, world_size: int, datasets: Datasets = NO_DATASETS)
     else:
         warnings += _check_changes(config, previous, identity, same)
     return Plan(config, splits, identity, warnings, found_checkpoint=previous is not None, patches=patches)
+
+
+def _tried_model(config: Config, previous: Manifest | None) -> tuple[Config, Backbone]:
+    """Return the config with all that follows from the weights, and the checked backbone without storage."""
+    config = with_settled_model(config, previous)
+    return config, meta_backbone(config)
 
 
 def _check_division(config: Config, world_size: int) -> None:
@@ -158,6 +172,11 @@ def _check_changes(config: Config, previous: Manifest, identity: dict[str, Any],
             f"The run in {config.run.dir!r} was trained differently:{listed}\n"
             "A run cannot change what trains, or add or drop its anchor. Restore the keys of adapt, or choose another "
             "run.dir and give this run as model.weights."
+        )
+    if previous["config"]["model"].get("in_channels", 3) != config.model.in_channels:
+        raise UserError(
+            f"The run in {config.run.dir!r} was trained differently:{listed}\n"
+            "A run cannot change its number of channels. Restore data.channels, or choose another run.dir."
         )
     if not config.run.accept_changes:
         raise UserError(

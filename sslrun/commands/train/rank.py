@@ -18,6 +18,7 @@ from sslrun.commands.train.plan import Plan, make_plan
 from sslrun.commands.train.verdict import verdict
 from sslrun.commands.train.versions import versions
 from sslrun.config.schema import Config
+from sslrun.data.bands.describe import describe_bands
 from sslrun.data.datasets import Datasets
 from sslrun.data.loading.unreadable import SkippedImages
 from sslrun.data.sampler import StepSampler
@@ -186,6 +187,8 @@ def _introduce(plan: Plan, learner: Learner, start: Progress) -> None:
         held_out = f"{len(splits.val):,} for validation"
     log.info(f"{config.loss.name} on {config.model.name} ({parameters / 1e6:.1f}M parameters) in {config.run.dir}")
     log.info(f"{len(splits.train):,} images{classes}, {held_out}; views of {config.data.size} pixels")
+    for line in describe_bands(config.data):
+        log.info(line)
     log.info(
         f"{start.total_steps:,} steps of {config.train.batch_size} images; "
         f"{config.optim.name} at {config.optim.lr:.3g}; "

@@ -19,7 +19,7 @@ from sslrun.data.loading.workers import ITEMS_AHEAD, in_workers
 from sslrun.data.sampler import Samples, samples_at
 from sslrun.data.source import Source
 from sslrun.data.views.augment import Augmenter
-from sslrun.data.views.crops import BoxChooser, Cropper, Crops
+from sslrun.data.views.crops import BoxChooser, Cropper, Crops, blank_crops
 from sslrun.data.views.parameters import COLUMNS, draw
 from sslrun.errors import UserError
 from sslrun.runtime.precision import Precision
@@ -102,6 +102,7 @@ class Loader:
         self._device = precision.device
         self._dtype = precision.dtype
         self.augmenter = Augmenter(data, views, precision.device, precision.dtype)
+        self._format = self.augmenter.pixel_format
         self.skipped: dict[int, str] = {}
         """This maps each unreadable image that was met since the owner last emptied it to the reason."""
         self.extras: Extras | None = None
@@ -119,9 +120,9 @@ class Loader:
         if total_steps:
             stages = functools.partial(self._views.stage, total_steps=total_steps)
         tables = None
-        if self._device.type == "cuda":
+        if self._device.type == "cuda" and self._format is None:  # The kernels that read them take only RGB.
             tables = functools.partial(_tables, self._views, self._dtype)
-        cropper = Cropper(self.source, self._size, self._views, replace)
+        cropper = Cropper(self.source, self._size, self._views, replace, pixel_format=self._format)
         count = self._views.count
         for samples, labels, extras, tensors in self._prepared(cropper, plan, numbers, stages, tables, self.extras):
             crops_and_tables = itertools.zip_longest(tensors[:count], tensors[count:])
@@ -131,20 +132,20 @@ class Loader:
 
     def centered(self, plan: BatchPlan, numbers: Sequence[int]) -> Generator[Batch, None, None]:
         """Yield the batches with these numbers as one centre crop of each readable image."""
-        cropper = Cropper(self.source, self._size, None, replace=False)
+        cropper = Cropper(self.source, self._size, None, replace=False, pixel_format=self._format)
         for samples, labels, _, (crops,) in self._prepared(cropper, plan, numbers):
             yield Batch([self.augmenter.normalize(crops)], labels, *samples)
 
     def chosen(self, plan: BatchPlan, numbers: Sequence[int], choose: BoxChooser) -> Generator[Batch, None, None]:
-        """Yield the batches with these numbers as the chosen crops of each readable image, without augmentation."""
-        cropper = Cropper(self.source, self._size, self._views, replace=False, choose=choose)
+        """Yield the batches with these numbers as one chosen crop of each readable image, without augmentation."""
+        cropper = Cropper(self.source, self._size, None, replace=False, choose=choose, pixel_format=self._format)
         for samples, labels, extras, views in self._prepared(cropper, plan, numbers, extras=self.extras):
             yield Batch([self.augmenter.normalize(crops) for crops in views], labels, *samples, extras)
 
     def blank(self, centered: bool) -> Batch:
         """Return a batch of one black image, in the form of `centered` or of `augmented`."""
         sizes = [self._size] if centered else self._views.sizes(self._size)
-        crops = [torch.zeros(1, size, size, 3, dtype=torch.uint8, device=self._device) for size in sizes]
+        crops = [torch.from_numpy(blank_crops((1, size, size), self._format)).to(self._device) for size in sizes]
         label = torch.zeros(1, dtype=torch.int64, device=self._device)
         views = [self.augmenter.normalize(crop) for crop in crops]
         extras = {}

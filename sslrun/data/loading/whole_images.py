@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import Dataset
 
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.loading.workers import in_workers
 from sslrun.data.masks.pairs import MaskedImages, Pair
 from sslrun.data.masks.values import read_mask
@@ -42,7 +43,7 @@ class WholeBatch:
     places: list[int] = field(default_factory=list)
     """These are the readable images' places among the pairs."""
     pixels: list[np.ndarray] = field(default_factory=list)
-    """Each image is uint8 [height, width, 3], resized."""
+    """Each image is [height, width, channels], resized, in the type that crops have."""
     masks: list[np.ndarray] = field(default_factory=list)
     """Each mask holds `MaskClasses.numbers`, at the image's original size."""
     skipped: dict[str, str] = field(default_factory=dict)
@@ -70,13 +71,15 @@ class _Batches(Dataset):
     images: MaskedImages
     sizing: Sizing
     batches: list[list[int]]
+    pixel_format: PixelFormat | None
 
     def __getitem__(self, number: int) -> WholeBatch:
         batch = WholeBatch()
         for place in self.batches[number]:
             pair = self.images.pairs[place]
             try:
-                pixels = self.images.source.open(pair.image).pixels()
+                picture = self.images.source.open(pair.image)
+                pixels = self.pixel_format.read(picture) if self.pixel_format else picture.pixels()
                 mask = self._mask(pair, pixels.shape[:2])
             except UnreadableImage as error:
                 batch.skipped[self.images.source.name(pair.image)] = str(error)
@@ -102,6 +105,12 @@ def _resized(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     return F.interpolate(planes, shape, mode="bilinear", antialias=True).numpy()[0].transpose(1, 2, 0)
 
 
-def load_whole(images: MaskedImages, sizing: Sizing, batches: list[list[int]], workers: int) -> Iterator[WholeBatch]:
+def load_whole(
+    images: MaskedImages,
+    sizing: Sizing,
+    batches: list[list[int]],
+    workers: int,
+    pixel_format: PixelFormat | None = None,
+) -> Iterator[WholeBatch]:
     """Return an iterator over these batches, each given by the places of its images among the pairs."""
-    return in_workers(_Batches(images, sizing, batches), range(len(batches)), min(workers, len(batches)))
+    return in_workers(_Batches(images, sizing, batches, pixel_format), range(len(batches)), min(workers, len(batches)))

@@ -1,7 +1,7 @@
 """Applies flip, colour jitter, greyscale, blur, solarization and normalisation to whole batches on the device.
 
 Parameters are drawn on the host, which therefore knows which samples take each operation and never
-has to ask the device.
+has to ask the device. Deep and multi-band images have no colours: their jitter treats every channel alike.
 """
 
 import functools
@@ -16,8 +16,18 @@ import torch
 from torch import Tensor
 
 from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.views import color
-from sslrun.data.views.parameters import COLUMNS, CONTRAST, HUE, SATURATION, AugmentParameters, draw, draw_orientation
+from sslrun.data.views.parameters import (
+    COLUMNS,
+    CONTRAST,
+    HUE,
+    SATURATION,
+    AugmentParameters,
+    draw,
+    draw_channels,
+    draw_orientation,
+)
 from sslrun.runtime import comm
 from sslrun.runtime.hardware import send
 
@@ -28,12 +38,13 @@ _CHUNK_PIXELS = {"cpu": 2**18, "cuda": 2**24}
 
 
 class Augmenter:
-    """Turns uint8 crops [n, side, side, 3] into normalised views [n, 3, side, side] in channels_last."""
+    """Turns crops [n, side, side, channels] into normalised views [n, channels, side, side] in channels_last."""
 
     def __init__(self, data: DataConfig, views: ViewsConfig, device: torch.device, dtype: torch.dtype) -> None:
         self._views = views
         self._device = device
         self._dtype = dtype
+        self.pixel_format = PixelFormat.of(data)
         mean = np.array(data.mean)[:, None, None]
         std = np.array(data.std)[:, None, None]
         self._scale = self._send(1 / std)
@@ -42,6 +53,8 @@ class Augmenter:
     def __call__(self, crops: Tensor, view: int, keys: np.ndarray, table: Tensor | None = None) -> Tensor:
         """Return one augmented view. Given its `AugmentParameters.table` on a GPU, Triton kernels do the work."""
         crops = self._orient(crops, view, keys)
+        if self.pixel_format:
+            return self._apply_to_any_channels(crops, view, keys)
         kernels = None
         if table is not None:
             kernels = _triton_kernels(self._device, self._dtype)
@@ -54,11 +67,18 @@ class Augmenter:
 
     def normalize(self, crops: Tensor) -> Tensor:
         """Return the crops normalised without augmentation, as evaluation takes them."""
+        if self.pixel_format:  # The crops may lie in a shared buffer, so the result is a copy.
+            return crops.permute(0, 3, 1, 2).to(self._dtype).mul(self._scale).add_(self._shift)
         return crops.permute(0, 3, 1, 2).to(self._dtype).mul_(self._scale / 255).add_(self._shift)
 
     def restore(self, views: Tensor) -> Tensor:
-        """Undo the normalisation, and return values in [0, 1] for display."""
+        """Undo the normalisation, and return all channels with values in [0, 1]."""
         return ((views - self._shift) / self._scale).clamp_(0, 1)
+
+    def pictures(self, views: Tensor) -> Tensor:
+        """Return the views for display, as RGB [n, 3, height, width] in [0, 1]."""
+        restored = self.restore(views)
+        return restored[:, self.pixel_format.shown_channels] if self.pixel_format else restored
 
     def apply(self, crops: Tensor, draws: AugmentParameters) -> Tensor:
         """Return the crops augmented with these parameters by torch's operations, and normalised."""
@@ -77,6 +97,34 @@ class Augmenter:
             images = images.mul_(self._scale).add_(self._shift).contiguous(memory_format=torch.channels_last)
             result.permute(0, 2, 3, 1).index_copy_(0, index, images.permute(0, 2, 3, 1))
         return result
+
+    def _apply_to_any_channels(self, crops: Tensor, view: int, keys: np.ndarray) -> Tensor:
+        """Return float crops with their jitter, flip and blur, and normalised."""
+        count, side, _, channels = crops.shape
+        draws = draw(self._views, view, keys)
+        brightness, contrast, kept = map(self._send, draw_channels(self._views, view, keys, draws, channels))
+        images = crops.to(self._dtype)
+        # Contrast spreads a channel about its own mean. Jitter and normalisation are then one factor and one offset.
+        scale = self._scale.flatten()
+        means = images.mean(dim=1).mean(dim=1)
+        factors = brightness * contrast * scale * kept
+        offsets = (brightness * (1 - contrast) * means * scale + self._shift.flatten()) * kept
+        # A CPU is slow along an axis as short as the channels, so it is given whole rows.
+        factors, offsets = (weights.repeat(1, side)[:, None] for weights in (factors, offsets))
+        result = torch.addcmul(offsets, images.flatten(2), factors).view(count, side, side, channels)
+        if draws.flip.any():
+            rows = self._rows(draws.flip)
+            result.index_copy_(0, rows, result.index_select(0, rows).flip(2))
+        planes = result.permute(0, 3, 1, 2)
+        blurred = np.flatnonzero(draws.sigma > 0)
+        at_once = max(1, 3 * _CHUNK_PIXELS[self._device.type] // (channels * side**2))
+        for start in range(0, len(blurred), at_once):
+            chosen = blurred[start : start + at_once]
+            rows = self._send(chosen)
+            sigmas = self._send(draws.sigma[chosen])
+            smooth = color.blur(planes.index_select(0, rows), sigmas, blur_radius(self._views, side))
+            result.index_copy_(0, rows, smooth.permute(0, 2, 3, 1))
+        return planes
 
     def _orient(self, crops: Tensor, view: int, keys: np.ndarray) -> Tensor:
         """Return the crops with their vertical flips and quarter turns."""

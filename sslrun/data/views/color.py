@@ -46,7 +46,7 @@ def shift_hue_(images: Tensor, turns: Tensor) -> None:
 
 
 def blur(images: Tensor, sigmas: Tensor, radius: int) -> Tensor:
-    """Return the images after Gaussian blur with `sigmas` [n], 2 * radius + 1 taps and reflected borders."""
+    """Return any channels after Gaussian blur with `sigmas` [n], 2 * radius + 1 taps and reflected borders."""
     count, channels, height, width = images.shape
     taps = torch.arange(-radius, radius + 1, device=images.device, dtype=images.dtype)
     # The floor keeps far taps from becoming denormal numbers, which slow a CPU down many times.

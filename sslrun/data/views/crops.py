@@ -1,4 +1,7 @@
-"""Decodes, crops and resizes images in uint8. This is the stage that runs in the workers."""
+"""Decodes, crops and resizes images: ordinary ones in uint8, and those with a `PixelFormat` in float32.
+
+This is the stage that runs in the workers.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sslrun.data.config import SMALL_IMAGE_SIDE, ViewsConfig
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.sampler import Samples
 from sslrun.data.source import Picture, Source, UnreadableImage
 from sslrun.data.views.resize import TINY_SIDE, Box, TinyImages, resized_crop
@@ -54,6 +58,24 @@ def center_box(shape: tuple[int, int], size: int) -> Box:
     return Box((shape[0] - side) // 2, (shape[1] - side) // 2, side, side)
 
 
+def pixel_bytes(pixel_format: PixelFormat | None) -> int:
+    """Return the size of one pixel of a crop."""
+    return 4 * pixel_format.channel_count if pixel_format else 3
+
+
+def blank_crops(shape: tuple[int, ...], pixel_format: PixelFormat | None) -> np.ndarray:
+    """Return black pixels [*shape, channels] in the type that crops have."""
+    if pixel_format is None:
+        return np.zeros((*shape, 3), np.uint8)
+    return np.zeros((*shape, pixel_format.channel_count), np.float32)
+
+
+def _enclosing(boxes: np.ndarray) -> Box:
+    corner = boxes[:, :2].min(axis=0)
+    sides = (boxes[:, :2] + boxes[:, 2:]).max(axis=0) - corner
+    return Box(*corner.tolist(), *sides.tolist())
+
+
 def _reduction(picture: Picture, downscale: float) -> int:
     """Return the coarsest decoding that leaves enough pixels for a crop `downscale` times as large as its view."""
     if downscale < 2:
@@ -63,7 +85,7 @@ def _reduction(picture: Picture, downscale: float) -> int:
 
 class Crops(NamedTuple):
     views: list[Tensor]
-    """Each view is uint8 [n, side, side, 3]."""
+    """Each view is uint8 [n, side, side, 3], or with a pixel format float32 [n, side, side, channels]."""
     labels: Tensor
     samples: Samples
     """These are the samples that the rows show, after unreadable ones were replaced or left out."""
@@ -75,13 +97,20 @@ class Crops(NamedTuple):
 
 class Cropper:
     def __init__(
-        self, source: Source, size: int, views: ViewsConfig | None, replace: bool, choose: BoxChooser | None = None
+        self,
+        source: Source,
+        size: int,
+        views: ViewsConfig | None,
+        replace: bool,
+        choose: BoxChooser | None = None,
+        pixel_format: PixelFormat | None = None,
     ) -> None:
         """Without `views`, there is one centre crop. An unreadable image is replaced, or else left out.
 
         `choose` takes the place of the views' random boxes.
         """
         self._choose = choose
+        self._format = pixel_format
         self._source = source
         self._views = views
         self._replace = replace
@@ -91,7 +120,7 @@ class Cropper:
         if views:
             self._sizes = views.sizes(size)
             largest = views.sizes(size, max([size, *(views.stages or ())]))
-        self.image_bytes = sum(3 * side**2 for side in largest)
+        self.image_bytes = pixel_bytes(pixel_format) * sum(side**2 for side in largest)
         """One image's crops take at most this many bytes."""
 
     def __call__(self, samples: Samples, stage: int | None = None) -> Crops:
@@ -99,7 +128,7 @@ class Cropper:
         indices = samples.indices.copy()
         keys = samples.keys
         sizes = self._views.sizes(self._size, stage) if self._views else self._sizes
-        views = [np.empty((len(keys), size, size, 3), np.uint8) for size in sizes]
+        views = [blank_crops((len(keys), size, size), self._format) for size in sizes]
         skipped: dict[int, str] = {}
         shares = np.empty((len(keys), len(sizes), 4))
         failed = self._fill(views, shares, np.arange(len(keys)), Samples(indices, keys), skipped)
@@ -134,9 +163,16 @@ class Cropper:
                     skipped[indices[row]] = str(error)
             if pictures:
                 shapes = np.array([picture.shape for picture in pictures.values()])
-                boxes = self._boxes(shapes, samples.keys[list(pictures)])
+                keys = samples.keys[list(pictures)]
+                regions = self._regions(shapes, keys)
+                boxes = self._boxes(regions[:, 2:], keys)
+                boxes[..., :2] += regions[:, None, :2]
                 shares[list(pictures)] = boxes / np.tile(shapes, 2)[:, None]
-                for row, reason in self._crop(pictures, boxes, views):
+                if self._format is None:
+                    failures = self._crop(pictures, boxes, views)
+                else:
+                    failures = _crop_channels(self._format, pictures, regions, boxes, views)
+                for row, reason in failures:
                     skipped[indices[row]] = reason
         return rows[np.isin(samples.indices[rows], list(skipped))]
 
@@ -169,6 +205,16 @@ class Cropper:
                 view[rows] = images.resized_crops(view_boxes, view.shape[1])
         return failures
 
+    def _regions(self, shapes: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """Return the Box [n, 4] that holds all views of each picture: all of it, or a square of `data.region`."""
+        if self._format is None or self._format.region is None:
+            return np.hstack([np.zeros_like(shapes), shapes])
+        sides = shapes.clip(max=self._format.region)
+        if self._views is None or self._choose:
+            return np.hstack([(shapes - sides) // 2, sides])
+        corners = uniform(keys, Stream.REGION, 2) * (shapes - sides + 1)
+        return np.hstack([corners.astype(np.int64), sides])
+
     def _boxes(self, shapes: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Return the Box of each view of each picture, as [n, views, 4]."""
         if self._choose:
@@ -180,3 +226,26 @@ class Cropper:
             for view in range(self._views.count)
         ]
         return np.stack(boxes, axis=1)
+
+
+def _crop_channels(
+    pixel_format: PixelFormat,
+    pictures: dict[int, Picture],
+    regions: np.ndarray,
+    boxes: np.ndarray,
+    views: list[np.ndarray],
+) -> list[tuple[int, str]]:
+    """Do as `Cropper._crop`, and read only the part of each picture that its views need."""
+    failures = []
+    for (row, picture), region, own_boxes in zip(pictures.items(), regions.tolist(), boxes, strict=True):
+        # An image's own range must not depend on where its crops fall.
+        area = Box(*region) if pixel_format.scaling == "image" else _enclosing(own_boxes)
+        try:
+            pixel_format.require_room(*region[2:])  # Or the luck of the draw would decide what is readable.
+            channels = pixel_format.read(picture, area)
+        except UnreadableImage as error:
+            failures.append((row, str(error)))
+            continue
+        for view, box in zip(views, (own_boxes - (area.top, area.left, 0, 0)).tolist(), strict=True):
+            view[row] = resized_crop(channels, box, view.shape[1])
+    return failures

@@ -64,6 +64,21 @@ def draw(views: ViewsConfig, view: int, keys: np.ndarray) -> AugmentParameters:
     )
 
 
+def draw_channels(
+    views: ViewsConfig, view: int, keys: np.ndarray, draws: AugmentParameters, channels: int
+) -> np.ndarray:
+    """Return [3, n, channels]: each channel's factors of brightness and of contrast, and 1 unless it is dropped.
+
+    The factors are those in `draws`, which all channels share, times one of the channel's own.
+    """
+    numbers = uniform(view_keys(keys, view), Stream.CHANNELS, 3 * channels).reshape(len(keys), 3, channels)
+    brightness, contrast, luck = numbers.swapaxes(0, 1)
+    kept = (luck >= views.channel_drop_p) | (luck == luck.max(axis=1, keepdims=True))
+    shared = draws.amounts[:, [BRIGHTNESS, CONTRAST]].T[..., None]
+    own = 1 + views.channel_jitter * (2 * np.stack([brightness, contrast]) - 1)
+    return np.where(draws.jitter[:, None], np.stack([*(shared * own), kept]), 1.0)
+
+
 def draw_orientation(views: ViewsConfig, view: int, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return which of the samples with these keys are flipped from top to bottom, and which are turned by a quarter."""
     flip, turn = uniform(view_keys(keys, view), Stream.ORIENTATION, 2).T

@@ -1,4 +1,4 @@
-"""Crops uint8 images and resizes the crops with antialiasing."""
+"""Crops images, in uint8 or in floats, and resizes the crops with antialiasing."""
 
 import functools
 from typing import NamedTuple

@@ -14,6 +14,7 @@ from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.data.loading.whole_images import Sizing, WholeBatch, batches_by_shape, load_whole
 from sslrun.data.masks.pairs import MaskedImages
 from sslrun.data.views.augment import Augmenter
+from sslrun.data.views.crops import blank_crops
 from sslrun.models.backbone import Backbone
 from sslrun.runtime import comm
 from sslrun.runtime.hardware import send
@@ -21,7 +22,7 @@ from sslrun.runtime.precision import Precision
 from sslrun.runtime.rank_sync import Advance
 
 LastMap = Callable[[Tensor], Tensor]
-"""Turns normalised images [n, 3, height, width] into their last feature map [n, width, rows, columns]."""
+"""Turns normalised images [n, channels, height, width] into their last feature map [n, width, rows, columns]."""
 
 
 class NotFinite(Exception):
@@ -32,7 +33,7 @@ class EncodedImage(NamedTuple):
     place: int
     """This is the image's place among the pairs."""
     pixels: np.ndarray
-    """The network saw these, as uint8 [height, width, 3]."""
+    """These show what the network saw, as uint8 [height, width, 3]."""
     patches: Tensor
     """These are [rows, columns, width]."""
     mask: Tensor
@@ -58,8 +59,9 @@ class MapEncoder:
         """Yield this rank's batches of readable images. All ranks call `advance` equally often, and it may raise."""
         batches = batches_by_shape(images.pairs, self.sizing, self.batch_size)
         rounds = math.ceil(len(batches) / comm.world_size())
-        loaded = load_whole(images, self.sizing, batches[comm.rank() :: comm.world_size()], self.workers)
         augmenter = Augmenter(self.data, ViewsConfig(), self.precision.device, self.precision.dtype)
+        own = batches[comm.rank() :: comm.world_size()]
+        loaded = load_whole(images, self.sizing, own, self.workers, augmenter.pixel_format)
         skipped: dict[str, str] = {}
         try:
             for number in range(rounds):
@@ -81,12 +83,15 @@ class MapEncoder:
     def _encode(self, batch: WholeBatch, augmenter: Augmenter) -> Iterator[EncodedImage]:
         device = self.precision.device
         dtype = self.precision.dtype
-        pixels = batch.pixels or [np.zeros((*self.sizing.of(1, 1), 3), np.uint8)]
+        pixels = batch.pixels or [blank_crops(self.sizing.of(1, 1), augmenter.pixel_format)]
         maps = self.last_map(augmenter.normalize(send(np.stack(pixels), device, dtype)))
         self.width = maps.shape[1]
         for row, place in enumerate(batch.places):
             patches = maps[row].permute(1, 2, 0).to(dtype)
-            yield EncodedImage(place, pixels[row], patches, send(batch.masks[row], device, dtype).long())
+            shown = pixels[row]
+            if augmenter.pixel_format:
+                shown = np.rint(255 * shown[..., augmenter.pixel_format.shown_channels].clip(0, 1)).astype(np.uint8)
+            yield EncodedImage(place, shown, patches, send(batch.masks[row], device, dtype).long())
 
 
 def frozen_last_map(backbone: Backbone, precision: Precision) -> LastMap:

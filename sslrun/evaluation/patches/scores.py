@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.loading.loader import default_workers
 from sslrun.data.loading.mask_survey import open_masks
 from sslrun.data.masks.pairs import MaskedImages
+from sslrun.data.views.crops import pixel_bytes
 from sslrun.errors import UserError
 from sslrun.evaluation.context import Context
 from sslrun.evaluation.features import not_finite
@@ -82,7 +84,8 @@ def _map_encoder(context: Context, batch_size: int) -> MapEncoder:
         context.warn(f"This backbone takes only squares, so each image is squeezed to {size} x {size} pixels.")
     workers = frozen.data.workers
     if workers is None:
-        workers = default_workers(context.splits.train, frozen.cores, frozen.precision.device, 3 * size**2 * batch_size)
+        batch_bytes = pixel_bytes(PixelFormat.of(frozen.data)) * size**2 * batch_size
+        workers = default_workers(context.splits.train, frozen.cores, frozen.precision.device, batch_bytes)
     last_map = frozen_last_map(frozen.network, frozen.precision)
     return MapEncoder(last_map, sizing, frozen.data, frozen.precision, batch_size, workers)
 

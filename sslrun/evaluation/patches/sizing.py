@@ -27,7 +27,7 @@ def map_shape(backbone: Backbone, height: int, width: int) -> torch.Size:
     name = type(backbone.plain()).__name__
     try:
         with torch.no_grad():
-            maps = backbone.feature_maps(like.new_zeros(2, 3, height, width))
+            maps = backbone.feature_maps(like.new_zeros(2, backbone.in_channels, height, width))
     except _SHAPE_ERRORS as error:
         raise NoFeatureMaps(
             f"{name} gives no patch features for images of {width} x {height} pixels: {brief(error)}\n"

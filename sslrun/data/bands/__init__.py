@@ -1,0 +1,1 @@
+"""Finds the bands of a data set, and the range, mean and deviation of each."""
