@@ -56,6 +56,8 @@ def what_trains(config: AdaptConfig, method: Method, total_steps: int) -> str:
     backbone = method.backbone
     blocks = f"the last {trained_blocks(config, backbone)} of {len(backbone.units())} blocks"
     part = {"full": "the whole backbone", "last_blocks": blocks, "lora": f"adapters of rank {config.rank} in {blocks}"}
+    if config.first_layer and config.name != "full":
+        part[config.name] += ", and the first layer"
     trained = sum(weight.numel() for weight in backbone.parameters() if weight.requires_grad)
     line = f"adapt={config.name} trains {part[config.name]} ({trained:,} parameters)"
     waiting = Treatment(False, start_fraction=_head_warmup_fraction(config, method)).first_step(total_steps)

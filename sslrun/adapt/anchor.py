@@ -156,7 +156,7 @@ class _ViTAnchor(Anchor):
     def __init__(self, config: AdaptConfig, backbone: VisionTransformer, blocks: int) -> None:
         super().__init__(config, backbone)
         backbone.skips_unused_tokens = False
-        self._shares_the_stem = config.name != "full"
+        self._shares_the_stem = config.name != "full" and not config.first_layer
         entry: nn.Module = backbone.patch_embed
         if self._shares_the_stem:
             entry = backbone.blocks[-blocks]

@@ -23,6 +23,11 @@ class AdaptConfig(Section):
         None,
         at_least=1,
     )
+    first_layer: bool | None = setting(
+        "The backbone's first layer trains too, however much else is frozen; null does so if RGB weights start a "
+        "backbone with another number of channels.",
+        None,
+    )
     rank: int = setting("LoRA adds a product of two matrices of this rank to each weight.", 8, at_least=1)
     alpha: float = setting("LoRA's product is multiplied by this value over `adapt.rank`.", 16.0, above=0)
     head_warmup_fraction: float = setting(
@@ -78,7 +83,7 @@ class AdaptConfig(Section):
     @property
     def structure(self) -> tuple[object, ...]:
         """Return what decides the tensors in a checkpoint."""
-        return self.name, self.blocks, self.rank, bool(self.anchor)
+        return self.name, self.blocks, self.rank, bool(self.anchor), bool(self.first_layer)
 
     def bounded_steps(self, steps: int) -> int:
         """Return the length of a schedule whose epochs take `steps`."""

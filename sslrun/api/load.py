@@ -54,7 +54,7 @@ def load_backbone(
     if os.path.isfile(path) and not model and not _is_foreign_file(path):
         export = read_export_settings(path)
         if export.model is None:
-            return OnnxBackbone(path, export.size).eval(), Preprocessing(export.size, export.mean, export.std)
+            return OnnxBackbone(path, export.preprocessing).eval(), export.preprocessing
     return _load(_choice_of(weights, dict(model or {})))
 
 

@@ -14,11 +14,12 @@ from sslrun.config.validate import as_number, fill
 from sslrun.data.config import DataConfig, ViewsConfig
 from sslrun.errors import UserError
 from sslrun.launch.environment import found_place
-from sslrun.models.config import HEAD_WIDTH, HUB_PREFIX, PRETRAINED, VIT_WIDTHS, LibraryConfig, in_whole_patches
+from sslrun.models.config import HEAD_WIDTH, HUB_PREFIX, PRETRAINED, RGB, VIT_WIDTHS, LibraryConfig, in_whole_patches
 from sslrun.models.registry import MODEL_CONFIGS, model_schema
 
 if TYPE_CHECKING:  # These import torch, which help and a config without weights do not wait for.
     from sslrun.weights.description import Description
+    from sslrun.weights.preprocessing import Preprocessing
 
 Keys = dict[str, Any]
 
@@ -198,7 +199,7 @@ def _input_keys(
     own = description.preprocessing or _of_the_library(model)
     defaults = defaults_of(DataConfig)
     if own is not None:
-        wanted = {"size": own.size, "mean": own.mean, "std": own.std}
+        wanted = {"size": own.size} | _value_keys(own, data, chosen, resumed=previous is not None)
         keys = {f"data.{key}": value for key, value in wanted.items() if data.get(key) == defaults[key]}
     keys = {key: value for key, value in keys.items() if key not in chosen}
     if "data.size" in keys:
@@ -216,6 +217,24 @@ def _input_keys(
         elif usual % patch:
             keys["views.local_size"] = in_whole_patches(usual, patch)
     return keys
+
+
+def _value_keys(own: Preprocessing, data: Keys, chosen: Collection[str], resumed: bool) -> Keys:
+    """Return the keys of `data` that turn a file's values into the weights' input. The plan estimates the rest."""
+    statistics = {"mean": own.mean, "std": own.std}
+    if own.pixel_format is None:
+        return statistics if own.channel_count == RGB else {}
+    if resumed:
+        return {}  # The plan takes them from the checkpoint.
+    stored = own.pixel_format.keys()
+    changed = {key for key, value in stored.items() if f"data.{key}" in chosen and data.get(key) != value}
+    if changed & {"channels", "band_count"}:
+        return {}  # These are other bands.
+    if changed & {"scaling", "window"}:
+        return {key: value for key, value in stored.items() if key not in ("low", "high")}
+    if changed & {"low", "high"}:
+        return stored
+    return stored | statistics
 
 
 def _training_size(model: Keys, published: int) -> int:

@@ -42,7 +42,7 @@ def _as_begun(began_with: str, weights: str) -> str:
 
 
 def _of_a_run(config: Mapping[str, Any], weights: str) -> Description:
-    preprocessing = Preprocessing(*(config["data"][key] for key in ("size", "mean", "std")))
+    preprocessing = Preprocessing.of(config["data"])
     return Description(weights, _architecture(config["model"]), stated=True, preprocessing=preprocessing)
 
 
@@ -84,4 +84,4 @@ def _of_an_export(path: Path) -> Description:
             "Give the run, or an export to .safetensors or .pt."
         )
     model = _architecture(dataclasses.asdict(export.model))
-    return Description(str(path), model, stated=True, preprocessing=Preprocessing(export.size, export.mean, export.std))
+    return Description(str(path), model, stated=True, preprocessing=export.preprocessing)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from sslrun.models.config import VIT_WIDTHS
+from sslrun.models.config import RGB, VIT_WIDTHS
 from sslrun.weights.key_maps import MOCO_V3, SOLO_LEARN, Found, stem_of
 from sslrun.weights.tensor_names import Tensors
 
@@ -23,6 +23,14 @@ CONVNEXT = "convnext_tiny"
 CONVNEXT_V2 = "convnextv2_tiny"
 DINOV3_CONVNEXT = "convnext_tiny.dinov3_lvd1689m"
 
+_FIRST_KERNELS = (
+    "patch_embed.proj.weight",
+    "conv1.weight",
+    "stem.0.weight",  # timm's ConvNeXt
+    "downsample_layers.0.0.weight",  # Meta's ConvNeXt
+    "layers.0.conv.weight",
+)
+
 _TORCHVISION_RESNETS: dict[tuple[bool, tuple[int, ...]], str] = {
     (False, (2, 2, 2, 2)): "resnet18",
     (False, (3, 4, 6, 3)): "resnet34",
@@ -36,10 +44,19 @@ def architecture(found: Found) -> Keys | None:
     """Return the keys of the ViT, ResNet, ConvNeXt or convnet that the tensors look like. Unknown `heads` are None."""
     for recognise in (_vit, _resnet, _convnext, _convnet):
         try:
-            return recognise(found)
+            return recognise(found) | channel_keys(_channel_count(found.tensors))
         except (LookupError, ValueError, ZeroDivisionError):  # A tensor of that network is missing, or misshapen.
             continue
     return None
+
+
+def channel_keys(count: int) -> Keys:
+    """Return the key that says how many channels a network takes, unless they are the usual three."""
+    return {} if count == RGB else {"in_channels": count}
+
+
+def _channel_count(tensors: Tensors) -> int:
+    return next((tensors[name].shape[1] for name in _FIRST_KERNELS if name in tensors), RGB)
 
 
 def vit_name(width: int) -> str:

@@ -34,25 +34,39 @@ def fit_channels(
     if weights.has_own_bands or not model.changes_rgb_filters:
         return []
     names = {module: name for name, module in backbone.plain().named_modules()}
-    kernels = [f"{names.get(layer)}.weight" for layer in first_layers(backbone, image_size)]
+    layers = first_layers(backbone, image_size)
+    kernels = [f"{names.get(layer)}.weight" for layer in layers]
     for_rgb = [name for name in kernels if name in tensors and tensors[name].shape[1:2] == (RGB,)]
-    if not kernels and model.in_channels == RGB:
+    if not layers and (model.in_channels == RGB or _has_other_shapes(tensors, backbone)):
         raise UserError(
-            "The backbone begins with no convolution whose filters could be moved to the bands of data.rgb_bands.\n"
-            "List the bands in the order red, green, blue in data.channels."
+            f"{weights.path} does not fit the backbone's {model.in_channels} channels, and the backbone begins with no "
+            "convolution of the images whose filters could be moved to them.\n"
+            "Choose another model, or give it the bands for red, green and blue, in that order, in data.channels."
         )
     if not for_rgb:
         return []
     for name in for_rgb:
         tensors[name] = spread_filters(tensors[name], model.in_channels, model.rgb_channels)
-    if model.rgb_channels is not None:
-        return [f"The filters for red, green and blue read channels {model.rgb_channels} of {model.in_channels}."]
+    weights.has_new_channels = model.in_channels != RGB
+    # By name, because timm may not be installed.
+    if weights.has_new_channels and any("StdConv" in type(layer).__name__ for layer in layers):
+        weights.warnings.append(
+            "The first layer standardises its filters over all channels, so the network does not start as the "
+            "published one. For that, give it three bands with data.channels=rgb."
+        )
     if model.in_channels == 1:
         return ["The filters for red, green and blue all read the one channel."]
+    if model.rgb_channels is not None:
+        return [f"The filters for red, green and blue read channels {model.rgb_channels} of {model.in_channels}."]
     return [
         f"The filters for red, green and blue all read the mean of the {model.in_channels} channels. "
         "If the images have those colours, name them in data.rgb_bands."
     ]
+
+
+def _has_other_shapes(tensors: Tensors, backbone: Backbone) -> bool:
+    state = backbone.plain().state_dict()
+    return any(tensors[name].shape != state[name].shape for name in tensors.keys() & state.keys())
 
 
 def require_channels(tensors: Tensors, state: Tensors, model: ModelConfig, what: str) -> None:
@@ -63,8 +77,8 @@ def require_channels(tensors: Tensors, state: Tensors, model: ModelConfig, what:
     count = tensors[differing[0]].shape[1]
     raise UserError(
         f"The network gets {model.in_channels} channels, and the first layer of {what} takes {count}.\n"
-        f"Give it images with those bands, or choose {count} of the bands with data.channels=[...]. "
-        "Only weights for ordinary RGB images can start a network with other channels."
+        f"Give it images with those bands, or choose them with data.channels=[...]. For a file whose model sslrun "
+        f"does not recognise, also add model.in_channels={count}. Only RGB weights can start other channels."
     )
 
 

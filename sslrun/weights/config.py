@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.errors import UserError
 from sslrun.models.config import ModelConfig
 from sslrun.settings import Section, setting
@@ -30,6 +31,8 @@ class NetworkChoice(Section):
     std: list[float] | None = None
     seed: int = 0
     """It initialises a model that has no weights."""
+    pixel_format: PixelFormat | None = None
+    """The backbone is built for its channels, and `mean` and `std` then have a value for each."""
 
 
 @dataclass

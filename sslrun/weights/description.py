@@ -1,5 +1,6 @@
 """What a source of weights says about its network. Finding that out reads no tensor's values."""
 
+import dataclasses
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from sslrun.data.config import DataConfig
 from sslrun.errors import UserError, brief
-from sslrun.models.config import HUB_PREFIX
+from sslrun.models.config import HUB_PREFIX, RGB
 from sslrun.weights.architectures import Keys, architecture
 from sslrun.weights.hub import CONFIG_FILE, Unreachable, open_repository
 from sslrun.weights.key_maps import places
@@ -21,7 +22,7 @@ from sslrun.weights.model_folder import (
 )
 from sslrun.weights.preprocessing import Preprocessing
 from sslrun.weights.published_configs import Unsupported, model_keys
-from sslrun.weights.sidecar import LaterSidecar, read_sidecar
+from sslrun.weights.sidecar import RGB_FORMAT, LaterSidecar, damaged_sidecar, pixel_format_in, read_sidecar
 
 _PREPROCESSOR_FILE = "preprocessor_config.json"
 
@@ -93,13 +94,15 @@ def describe_folder(folder: ModelFolder, weights: str) -> Description:
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise _damaged(folder, CONFIG_FILE, error) from None
     if description.model is not None:
-        description.preprocessing = _preprocessing(folder, config, description.warnings)
+        description.preprocessing = _preprocessing(folder, config, description.model, description.warnings)
     return description
 
 
-def _preprocessing(folder: ModelFolder, config: dict[str, Any], warnings: list[str]) -> Preprocessing:
+def _preprocessing(folder: ModelFolder, config: dict[str, Any], model: Keys, warnings: list[str]) -> Preprocessing:
     """Return the size and the normalisation of the model's input, and add to `warnings` if they are not known."""
     try:
+        if "in_channels" in model:
+            return _of_unknown_scaling(config, model["in_channels"])
         if "architecture" in config:
             return _timm_preprocessing(config)
         usual = Preprocessing(_usual_size(config))
@@ -133,9 +136,19 @@ def _usual_size(config: dict[str, Any]) -> int:
 def _timm_preprocessing(config: dict[str, Any]) -> Preprocessing:
     defaults = config.get("pretrained_cfg", config)
     usual = Preprocessing()
-    size = (config.get("model_args") or {}).get("img_size") or defaults.get("input_size", usual.size)
-    size = size[-1] if isinstance(size, list) else size
-    return _checked(size, defaults.get("mean", usual.mean), defaults.get("std", usual.std))
+    return _checked(_timm_size(config), defaults.get("mean", usual.mean), defaults.get("std", usual.std))
+
+
+def _timm_size(config: dict[str, Any]) -> Any:
+    usual = config.get("pretrained_cfg", config).get("input_size", DataConfig.size)
+    size = (config.get("model_args") or {}).get("img_size") or usual
+    return size[-1] if isinstance(size, list) else size
+
+
+def _of_unknown_scaling(config: dict[str, Any], channels: int) -> Preprocessing:
+    """Return the size of a model for other channels than RGB. Its statistics are in units that no config states."""
+    size = _timm_size(config) if "architecture" in config else _usual_size(config)
+    return _checked(size, 0.0, 1.0, channels)
 
 
 def _transformers_preprocessing(processor: dict[str, Any], usual: Preprocessing) -> Preprocessing:
@@ -155,12 +168,12 @@ def _transformers_preprocessing(processor: dict[str, Any], usual: Preprocessing)
     return Preprocessing(found.size, [value / scale for value in found.mean], [value / scale for value in found.std])
 
 
-def _checked(size: Any, mean: Any, std: Any) -> Preprocessing:
+def _checked(size: Any, mean: Any, std: Any, channels: int = RGB) -> Preprocessing:
     mean, std = (
-        [float(value) for value in item] if isinstance(item, list) else [float(item)] * 3 for item in (mean, std)
+        [float(value) for value in item] if isinstance(item, list) else [float(item)] * channels for item in (mean, std)
     )
-    if not (int(size) > 0 and len(mean) == len(std) == 3 and all(value > 0 for value in std)):
-        raise ValueError("it needs a size, and a mean and a positive deviation for each of three channels")
+    if not (int(size) > 0 and len(mean) == len(std) == channels and all(value > 0 for value in std)):
+        raise ValueError(f"it needs a size, and a mean and a positive deviation for each of {channels} channels")
     return Preprocessing(int(size), mean, std)
 
 
@@ -172,8 +185,16 @@ def _exported_preprocessing(path: Path) -> Preprocessing | None:
     """Return the preprocessing of one of our exports. Another program's file has no sidecar, or a foreign one."""
     try:
         content = read_sidecar(path)
-        return _checked(content["size"], content["mean"], content["std"])
+        if content["sslrun_export"] <= RGB_FORMAT:
+            return _checked(content["size"], content["mean"], content["std"])
     except LaterSidecar:
         raise
     except (UserError, ValueError, KeyError, TypeError):
         return None
+    # Without its pixel format, such an export would silently get other values than it was trained on.
+    pixel_format = pixel_format_in(content, path)
+    try:
+        known = _checked(content["size"], content["mean"], content["std"], pixel_format.channel_count)
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged_sidecar(path, brief(error)) from None
+    return dataclasses.replace(known, pixel_format=pixel_format)

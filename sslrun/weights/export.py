@@ -22,14 +22,15 @@ from sslrun.errors import RunError, UserError, brief
 from sslrun.models.config import RGB, ModelConfig
 from sslrun.models.libraries import import_timm
 from sslrun.runtime.atomic_files import flush_to_disk, nearest_existing
+from sslrun.weights.band_code import verify_preprocess
 from sslrun.weights.config import ExportConfig
 from sslrun.weights.export_code import equivalent_in, formats_of, library_code, onnx_code, transformers_code
 from sslrun.weights.from_run import is_run
 from sslrun.weights.in_transformers.choose import in_transformers
-from sslrun.weights.in_transformers.folder import CODE_FILE, MODEL_FILES, verify_processor, write_folder
+from sslrun.weights.in_transformers.folder import CODE_FILE, MODEL_FILES, PROCESSOR_FILE, verify_processor, write_folder
 from sslrun.weights.model_folder import WEIGHTS_FILES
 from sslrun.weights.network import Network
-from sslrun.weights.sidecar import FOLDER_SIDECAR, FORMAT, fixed_positions_warning, sidecar_path
+from sslrun.weights.sidecar import FOLDER_SIDECAR, FORMAT, RGB_FORMAT, fixed_positions_warning, sidecar_path
 
 _TOLERANCE = 1e-4
 """The export's features may differ by this share of the largest feature."""
@@ -54,6 +55,7 @@ class _Written(NamedTuple):
 
 def export(network: Network, config: ExportConfig) -> Exported:
     out = Path(config.out)
+    network.preprocessing.require_known_scaling()
     kind = _format(network, config)
     if config.is_folder:
         _require_free_folder(out, network)
@@ -73,6 +75,8 @@ def export(network: Network, config: ExportConfig) -> Exported:
             (drafts / code_path.name).write_text(exported.code, encoding="utf-8")
             sidecar = sidecar_path(draft)
             sidecar.write_text(json.dumps(_description(network, written.model, exported), indent=1) + "\n")
+            if config.is_folder and network.preprocessing.pixel_format:
+                (out / PROCESSOR_FILE).unlink(missing_ok=True)  # An earlier export's would prepare RGB images.
             _publish(drafts, sidecar, code_path.parent)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write out={str(out)!r}: {getattr(error, 'strerror', None) or error}.") from None
@@ -230,6 +234,8 @@ def _verify(network: Network, code: str) -> float:
         raise RunError(f"The export's features differ by {difference:.2g} of the largest, so it was not written.")
     if "processor" in names:
         verify_processor(names["processor"], network.preprocessing)
+    if network.preprocessing.pixel_format:
+        verify_preprocess(names["preprocess"], network.preprocessing)
     return difference
 
 
@@ -243,11 +249,14 @@ def _model_keys(model: ModelConfig) -> dict[str, Any]:
 
 
 def _description(network: Network, model: ModelConfig, exported: Exported) -> dict[str, Any]:
-    return {
-        "sslrun_export": FORMAT,
+    preprocessing = network.preprocessing
+    description = {
+        "sslrun_export": RGB_FORMAT,
         "format": exported.format,
-        **dataclasses.asdict(network.preprocessing),
-        "crop_fraction": network.preprocessing.crop_fraction,
+        "size": preprocessing.size,
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
+        "crop_fraction": preprocessing.crop_fraction,
         "interpolation": "bilinear",
         "feature_dim": network.backbone.feature_dim,
         "model": _model_keys(model),
@@ -256,3 +265,6 @@ def _description(network: Network, model: ModelConfig, exported: Exported) -> di
         "only_at_size": _has_fixed_positions(network, model),
         "code": exported.code,
     }
+    if preprocessing.pixel_format is None:
+        return description
+    return description | {"sslrun_export": FORMAT, "pixel_format": preprocessing.pixel_format.keys()}

@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
-from sslrun.models.config import LibraryConfig, ModelConfig
+from sslrun.models.config import RGB, LibraryConfig, ModelConfig
 from sslrun.models.convnet import ConvNet
 from sslrun.models.libraries import LibraryBackbone, TorchvisionBackbone, torchvision_name
-from sslrun.models.resnet import ResNet
+from sslrun.models.resnet import ResNet, first_convolution
 from sslrun.models.vit import VisionTransformer
-from sslrun.weights.export_vit import vit_in_timm
+from sslrun.weights.band_code import preprocess_function
+from sslrun.weights.export_vit import timm_channels, vit_in_timm
 from sslrun.weights.in_transformers.choose import in_transformers
 from sslrun.weights.in_transformers.model import TransformersModel
 from sslrun.weights.network import Network
@@ -73,7 +74,8 @@ def equivalent_in(library: str, network: Network) -> Equivalent:
     name = getattr(network.model, "arch", network.model.name)
     arguments = getattr(backbone, "arguments", {})
     if library == "timm":
-        lines = [f"model = timm.create_model({_call(name, {'num_classes': 0} | arguments)})"]
+        arguments = {"num_classes": 0} | timm_channels(backbone.in_channels) | arguments
+        lines = [f"model = timm.create_model({_call(name, arguments)})"]
     else:
         lines = [
             f"model = torchvision.models.get_model({_call(torchvision_name(name), arguments)})",
@@ -82,10 +84,19 @@ def equivalent_in(library: str, network: Network) -> Equivalent:
     if backbone.small_stem:
         padding = cast(nn.Conv2d, backbone.plain().conv1).padding[0]
         lines += [
-            f"model.conv1 = torch.nn.Conv2d(3, 64, 3, padding={padding}, bias=False)",
+            f"model.conv1 = torch.nn.Conv2d({backbone.in_channels}, 64, 3, padding={padding}, bias=False)",
             "model.maxpool = torch.nn.Identity()",
         ]
+    elif library == "torchvision" and backbone.in_channels != RGB:
+        lines.append(_with_other_channels(backbone))
     return Equivalent([f"import {library}"], lines, tensors, network.model)
+
+
+def _with_other_channels(backbone: Backbone) -> str:
+    """Return the line that gives torchvision's model the backbone's first layer."""
+    name, layer = first_convolution(backbone.plain())
+    shape = f"{layer.in_channels}, {layer.out_channels}, {layer.kernel_size}, {layer.stride}, {layer.padding}"
+    return f"model.set_submodule({name!r}, torch.nn.Conv2d({shape}, bias={layer.bias is not None}))"
 
 
 def _without_classifier(backbone: Backbone) -> str:
@@ -135,36 +146,42 @@ def library_code(equivalent: Equivalent, path: Path, preprocessing: Preprocessin
         imports.append("from safetensors.torch import load_file")
         read = f"load_file({str(path)!a})"
     lines = [*equivalent.lines, f"model.load_state_dict({read})", "model.eval()"]
-    use = 'model(preprocess(Image.open("cat.jpg"))[None])'
+    use = f"model({_example(preprocessing)})"
     return _program(imports, lines, preprocessing, _WITH_TORCH, use)
 
 
 def transformers_code(model: TransformersModel, folder: Path, preprocessing: Preprocessing) -> str:
-    imports = ["import torch", "from transformers import AutoImageProcessor, AutoModel"]
-    lines = [
-        f"folder = {str(folder)!a}",
-        "model = AutoModel.from_pretrained(folder).eval()",
-        "processor = AutoImageProcessor.from_pretrained(folder)",
-        "",
-        "",
-        "def encode(images):",
-        f"    return model(pixel_values=images).{model.features}",
-    ]
-    use = (
-        'encode(preprocess(Image.open("cat.jpg"))[None])\n'
-        '# features = encode(processor(Image.open("cat.jpg"), return_tensors="pt").pixel_values)'
-    )
+    imports = ["import torch", "from transformers import AutoModel"]
+    lines = [f"folder = {str(folder)!a}", "model = AutoModel.from_pretrained(folder).eval()"]
+    use = f"encode({_example(preprocessing)})"
+    if preprocessing.pixel_format is None:
+        imports[1] = "from transformers import AutoImageProcessor, AutoModel"
+        lines.append("processor = AutoImageProcessor.from_pretrained(folder)")
+        use += '\n# features = encode(processor(Image.open("cat.jpg"), return_tensors="pt").pixel_values)'
+    lines += ["", "", "def encode(images):", f"    return model(pixel_values=images).{model.features}"]
     return _program(imports, lines, preprocessing, _WITH_TORCH, use)
 
 
 def onnx_code(path: Path, preprocessing: Preprocessing) -> str:
     lines = [f'session = onnxruntime.InferenceSession({str(path)!a}, providers=["CPUExecutionProvider"])']
-    use = 'session.run(["features"], {"images": preprocess(Image.open("cat.jpg"))[None]})[0]'
+    use = f'session.run(["features"], {{"images": {_example(preprocessing)}}})[0]'
     return _program(["import onnxruntime"], lines, preprocessing, _WITH_NUMPY, use)
 
 
+def _example(preprocessing: Preprocessing) -> str:
+    """Return an expression for a batch of one image."""
+    if preprocessing.pixel_format is None:
+        return 'preprocess(Image.open("cat.jpg"))[None]'
+    return 'preprocess(rasterio.open("tile.tif").read().transpose(1, 2, 0))[None]'
+
+
 def _program(imports: list[str], lines: list[str], preprocessing: Preprocessing, resizing: str, use: str) -> str:
-    imports = [*imports, "import numpy as np", "from PIL import Image, ImageOps"]
+    imports = [*imports, "import numpy as np"]
+    if preprocessing.pixel_format is None:
+        imports.append("from PIL import Image, ImageOps")
+        function = _rgb_function(preprocessing, resizing)
+    else:
+        function = preprocess_function(preprocessing, as_tensor="import torch" in imports)
     header = "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line)))
     body = "\n".join(lines)
     return f"""\
@@ -173,6 +190,15 @@ def _program(imports: list[str], lines: list[str], preprocessing: Preprocessing,
 {body}
 
 
+{function}
+
+
+# features = {use}
+"""
+
+
+def _rgb_function(preprocessing: Preprocessing, resizing: str) -> str:
+    return f"""\
 def preprocess(image):
     image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":  # 16 bits, or floats from 0 to 1
@@ -181,8 +207,4 @@ def preprocess(image):
     side = round(min(image.size) * {preprocessing.crop_fraction})
     left, top = (image.width - side) // 2, (image.height - side) // 2
     pixels = np.asarray(image)[top : top + side, left : left + side]
-{resizing.format(size=preprocessing.size, mean=preprocessing.mean, std=preprocessing.std)}
-
-
-# features = {use}
-"""
+{resizing.format(size=preprocessing.size, mean=preprocessing.mean, std=preprocessing.std)}"""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sslrun.models.config import ViTConfig
+from sslrun.models.config import RGB, ViTConfig
 from sslrun.models.positions import resized_positions
 from sslrun.settings import editable_copy
 from sslrun.weights.network import Network
@@ -132,7 +132,12 @@ def _shape(vit: ViT) -> dict[str, Any]:
         "depth": vit.config.depth,
         "embed_dim": vit.width,
         "num_heads": vit.config.head_count,
-    }
+    } | timm_channels(vit.config.in_channels)
+
+
+def timm_channels(count: int) -> dict[str, int]:
+    """Return the argument with which timm builds a model for this many channels, unless they are the usual three."""
+    return {} if count == RGB else {"in_chans": count}
 
 
 def _ratio(hidden: int, width: int) -> float:

@@ -99,7 +99,7 @@ def _read_checkpoint(folder: Path) -> Weights:
         path=str(folder),
         kind=f"{config['loss']['name']}'s {evaluated.replace('.', ' ')} at step {manifest['step']}",
         model=model,
-        preprocessing=Preprocessing(*(config["data"][key] for key in ("size", "mean", "std"))),
+        preprocessing=Preprocessing.of(config["data"]),
         step=manifest["step"],
         warnings=quality_warnings(folder, manifest),
     )

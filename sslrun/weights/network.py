@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from sslrun.data.images.pixel_format import PixelFormat
+from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone, is_foreign
 from sslrun.models.config import HUB_PREFIX, ModelConfig, ViTConfig, in_whole_patches
@@ -44,6 +46,8 @@ class Network:
 def load_network(choice: NetworkChoice) -> Network:
     """Build the chosen backbone and load its weights, without changing torch's random state."""
     weights, model = _read(choice)
+    if choice.pixel_format is not None:
+        model = _for_channels_of(choice.pixel_format, model)
     preprocessing = _preprocessing(choice, weights, model)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(choice.seed)
@@ -54,6 +58,7 @@ def load_network(choice: NetworkChoice) -> Network:
             backbone, report = backbone_with(weights, model, preprocessing.size)
             model = following_weights(model, weights.tensors)
     backbone.eval()
+    _require_one_for_each_channel(preprocessing, model)
     if is_foreign(model):
         try_side(backbone, preprocessing.size, "data.size", "Choose another data.size.")
     report += f"\nInput: {preprocessing}."
@@ -86,4 +91,21 @@ def _preprocessing(choice: NetworkChoice, weights: Weights | None, model: ModelC
     size = known.size
     if isinstance(model, ViTConfig) and model.patch_size:
         size = in_whole_patches(size, model.patch_size)
-    return Preprocessing(choice.size or size, choice.mean or known.mean, choice.std or known.std)
+    pixel_format = choice.pixel_format or known.pixel_format
+    if known.channel_count != model.in_channels:
+        known = Preprocessing(mean=[0.0] * model.in_channels, std=[1.0] * model.in_channels)
+    return Preprocessing(choice.size or size, choice.mean or known.mean, choice.std or known.std, pixel_format)
+
+
+def _for_channels_of(pixel_format: PixelFormat, model: ModelConfig) -> ModelConfig:
+    rgb_channels = list(pixel_format.rgb_channels) if pixel_format.rgb_channels else None
+    return dataclasses.replace(model, in_channels=pixel_format.channel_count, rgb_channels=rgb_channels)
+
+
+def _require_one_for_each_channel(preprocessing: Preprocessing, model: ModelConfig) -> None:
+    for key, values in {"data.mean": preprocessing.mean, "data.std": preprocessing.std}.items():
+        if len(values) != model.in_channels:
+            raise UserError(
+                f"{key} has {len(values)} values, and the network takes {model.in_channels} channels.\n"
+                "Give one for each channel, or leave it out."
+            )

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from sslrun.errors import UserError, brief
+from sslrun.weights.preprocessing import Preprocessing
 from sslrun.weights.sidecar import damaged_sidecar
 
 
 class OnnxBackbone(nn.Module):
-    """Maps images [n, 3, size, size] to features [n, feature_dim] in onnxruntime, on the CPU and without gradient."""
+    """Maps images [n, channels, size, size] to [n, feature_dim] in onnxruntime, on the CPU and without gradient."""
 
-    def __init__(self, path: Path, size: int) -> None:
+    def __init__(self, path: Path, preprocessing: Preprocessing) -> None:
         super().__init__()
         try:
             import onnxruntime
@@ -22,11 +23,15 @@ class OnnxBackbone(nn.Module):
             self._session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's types extend nothing else.
             raise UserError(f"onnxruntime cannot load {str(path)!r}: {brief(error)}\nCopy it again.") from None
-        self._image_shape = [3, size, size]
+        self.in_channels = preprocessing.channel_count
+        size = preprocessing.size
+        self._image_shape = [self.in_channels, size, size]
         inputs = {node.name: node.shape[1:] for node in self._session.get_inputs()}
         outputs = {node.name: node.shape[1:] for node in self._session.get_outputs()}
         if inputs != {"images": self._image_shape} or "features" not in outputs:
-            raise damaged_sidecar(path, f"it has size {size}, and the graph maps {inputs} to {outputs}")
+            raise damaged_sidecar(
+                path, f"it has size {size} and {self.in_channels} channels, and the graph maps {inputs} to {outputs}"
+            )
         self.feature_dim = outputs["features"][0]
 
     def forward(self, images: Tensor) -> Tensor:

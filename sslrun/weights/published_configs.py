@@ -3,17 +3,19 @@
 from typing import Any
 
 from sslrun.errors import UserError
+from sslrun.models.config import RGB
 from sslrun.weights.architectures import (
     CONVNEXT,
     CONVNEXT_V2,
     DINOV3_CONVNEXT,
     Keys,
+    channel_keys,
     convnext_keys,
     resnet_keys,
     vit_name,
 )
 
-_SET_BY_SSLRUN = ("num_classes", "img_size")
+_SET_BY_SSLRUN = ("num_classes", "img_size", "in_chans")
 
 
 class Unsupported(UserError):
@@ -26,8 +28,15 @@ def model_keys(config: dict[str, Any]) -> Keys:
     if kind not in _TRANSLATIONS:
         known = ", ".join(name for name in _TRANSLATIONS if name != "timm_wrapper")
         raise Unsupported(f"its model_type is {kind!r}, and sslrun reads timm's models and transformers' {known}")
-    _require(config, num_channels=3)
-    return _TRANSLATIONS[kind](config)
+    return _TRANSLATIONS[kind](config) | channel_keys(_channel_count(config))
+
+
+def _channel_count(config: dict[str, Any]) -> int:
+    if "architecture" not in config:
+        return int(config.get("num_channels", RGB))
+    input_size = config.get("pretrained_cfg", config).get("input_size")
+    usual = input_size[0] if isinstance(input_size, list) and len(input_size) == 3 else RGB
+    return int((config.get("model_args") or {}).get("in_chans", usual))
 
 
 def _require(config: dict[str, Any], **values: Any) -> None:
@@ -150,7 +159,6 @@ def _timm(config: dict[str, Any]) -> Keys:
     if tagged in timm.list_pretrained(f"{arch}.*"):
         arch = tagged
     options = dict(config.get("model_args") or {})
-    _require(options, in_chans=3)
     if config.get("global_pool"):
         options.setdefault("global_pool", config["global_pool"])
     options = {name: value for name, value in options.items() if name not in _SET_BY_SSLRUN}

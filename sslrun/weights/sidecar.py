@@ -1,13 +1,17 @@
 """The JSON file beside an export, which says how to use it. docs/export.md has the format."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
 
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.errors import UserError, brief
 
-FORMAT = 1
+RGB_FORMAT = 1
+FORMAT = 2
+"""This layout adds `pixel_format`. An export without one keeps the first layout, which every release reads."""
 FOLDER_SIDECAR = "sslrun.json"
 """An export for transformers is a folder, which has the file inside under this name."""
 
@@ -47,6 +51,29 @@ def read_sidecar(export: Path) -> dict[str, Any]:
             "Upgrade, or move that file away and give the model as model=NAME."
         )
     return content
+
+
+def pixel_format_in(content: dict[str, Any], export: Path) -> PixelFormat:
+    """Return the pixel format in the content of an export's file that has the second layout."""
+    try:
+        pixel_format = PixelFormat.of(content["pixel_format"])
+        if pixel_format is not None and _is_whole(pixel_format):
+            return pixel_format
+    except (LookupError, TypeError, ValueError, AttributeError):
+        pass
+    raise damaged_sidecar(export, "its pixel_format lacks a key, or has values that make no sense")
+
+
+def _is_whole(pixel_format: PixelFormat) -> bool:
+    channels = pixel_format.channels
+    if not (channels and all(type(band) is int and 0 <= band < pixel_format.band_count for band in channels)):
+        return False
+    if max(pixel_format.shown_channels) >= len(channels):
+        return False
+    if pixel_format.scaling == "image":
+        return True
+    ranges = zip(channels, pixel_format.low or (), pixel_format.high or (), strict=True)
+    return all(-math.inf < low < high < math.inf for _, low, high in ranges)
 
 
 def export_warnings(export: Path, image_size: int | None) -> list[str]:

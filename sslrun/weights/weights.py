@@ -3,7 +3,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sslrun.models.config import ModelConfig
+from sslrun.models.config import RGB, ModelConfig
 from sslrun.weights.preprocessing import Preprocessing
 
 
@@ -21,8 +21,13 @@ class Weights:
     warnings: list[str] = field(default_factory=list)
     stated: dict[str, Any] | None = None
     """It holds the keys of `model` that the config.json of a published model states."""
+    has_new_channels: bool = False
+    """Loading has given the first layer another number of channels, which it has yet to learn."""
 
     @property
     def has_own_bands(self) -> bool:
-        """Return whether a run has fitted the first layer to its bands, which are not RGB even if they are three."""
-        return self.model is not None and self.model.changes_rgb_filters
+        """Return whether the first layer is known to read other bands than red, green and blue, in that order."""
+        pixel_format = self.preprocessing.pixel_format if self.preprocessing else None
+        if pixel_format is None:
+            return False
+        return pixel_format.channel_count != RGB or pixel_format.rgb_channels != tuple(range(RGB))

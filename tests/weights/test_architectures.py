@@ -256,7 +256,7 @@ def test_lightlys_masked_vit():
         ({"model_type": "bert"}, "its model_type is 'bert'"),
         ({"model_type": "mine", "auto_map": {"AutoModel": "code.Net"}}, "its model_type is 'mine'"),
         ({"model_type": "vit", "hidden_act": "relu"}, "hidden_act='relu'"),
-        ({"model_type": "vit", "num_channels": 4}, "num_channels=4"),
+        ({"model_type": "vit", "num_channels": "four"}, "makes no sense"),
         ({"model_type": "vit", "patch_size": [8, 16]}, "is not square"),
         ({"model_type": "vit", "patch_size": 0}, "makes no sense"),
         ({"model_type": ["vit"]}, "makes no sense"),

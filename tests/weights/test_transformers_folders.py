@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sslrun.errors import UserError
+from sslrun.weights.preprocessing import Preprocessing
 from tests.support.commands import ROOT, with_sslrun
 from tests.support.published import assert_same, edit_json, opened, shaken
 
@@ -126,10 +127,10 @@ def test_the_preprocessor_gives_size_and_normalisation():
     statistics = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5, 0.6, 0.7]}
     transformers.BitImageProcessor(size={"shortest_edge": 30}, crop_size=24, **statistics).save_pretrained("w")
     network = opened("w")
-    assert vars(network.preprocessing) == {"size": 24, "mean": [0.1, 0.2, 0.3], "std": [0.5, 0.6, 0.7]}
+    assert network.preprocessing == Preprocessing(24, [0.1, 0.2, 0.3], [0.5, 0.6, 0.7])
     assert not network.warnings
     edit_json("w/preprocessor_config.json", do_normalize=False, do_center_crop=False)
-    assert vars(opened("w").preprocessing) == {"size": 32, "mean": [0, 0, 0], "std": [1, 1, 1]}  # Whole patches.
+    assert opened("w").preprocessing == Preprocessing(32, [0, 0, 0], [1, 1, 1])  # Whole patches.
 
 
 def test_other_heads_than_the_config_states_are_refused():

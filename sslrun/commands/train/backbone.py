@@ -1,6 +1,7 @@
 """The backbone that a run starts from. Only rank 0 reads `model.weights`: the engine sends its tensors to all."""
 
 import dataclasses
+import json
 import logging
 import os
 from pathlib import Path
@@ -11,6 +12,8 @@ import torch
 from sslrun.adapt.config import AdaptConfig
 from sslrun.checkpoint.manifest import Manifest
 from sslrun.config.schema import Config
+from sslrun.data.config import DataConfig
+from sslrun.data.images.pixel_format import FORMAT_KEYS, PixelFormat
 from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone, is_foreign
@@ -22,8 +25,12 @@ from sslrun.runtime import comm
 from sslrun.settings import frozen_copy
 from sslrun.weights.from_run import newest_checkpoint
 from sslrun.weights.load import FOLLOWING_KEYS, backbone_with, following_weights, read_weights
+from sslrun.weights.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
+
+_OF_THE_VALUES = ("channels", "scaling", "low", "high", "window")
+"""These keys of a pixel format decide which values a network gets for a pixel."""
 
 
 def with_settled_model(config: Config, previous: Manifest | None) -> Config:
@@ -34,7 +41,10 @@ def with_settled_model(config: Config, previous: Manifest | None) -> Config:
         return _as_on_first_rank(config)
     stored = previous["config"]["model"]
     open_keys = [key for key, value in FOLLOWING_KEYS.items() if getattr(config.model, key, ...) == value]
-    return config.with_keys({f"model.{key}": stored[key] for key in open_keys if key in stored})
+    keys = {f"model.{key}": stored[key] for key in open_keys if key in stored}
+    if config.adapt.first_layer is None:
+        keys["adapt.first_layer"] = previous["config"].get("adapt", {}).get("first_layer")
+    return config.with_keys(keys)
 
 
 def meta_backbone(config: Config) -> Backbone:
@@ -63,11 +73,26 @@ def starting_backbone(config: Config, resumed: bool) -> Backbone:
     log.info(report)
     for warning in weights.warnings:
         log.warning(warning)
-    own = weights.preprocessing
-    if own and (own.mean, own.std) != (config.data.mean, config.data.std):
-        keys = f"data.mean={own.mean} data.std={own.std}".replace(", ", ",")
-        log.warning(f"These weights were trained on images normalised otherwise, with {keys}.")
+    if weights.preprocessing is not None:
+        _warn_of_other_input(weights.preprocessing, config.data)
     return backbone
+
+
+def _warn_of_other_input(own: Preprocessing, data: DataConfig) -> None:
+    """Warn if the images reach the network otherwise than those that its weights were trained on."""
+    pixel_format = PixelFormat.of(data)
+    if own.pixel_format is None and pixel_format is not None:
+        return  # Weights that know no pixel format have nothing to compare the bands' statistics with.
+    wanted: dict[str, Any] = {"mean": own.mean, "std": own.std}
+    given = {"mean": data.mean, "std": data.std}
+    if own.pixel_format is not None and pixel_format is not None:
+        if own.pixel_format.channel_count != pixel_format.channel_count:
+            return  # The report has told how the first layer was fitted.
+        stored = own.pixel_format.keys()
+        wanted |= {key: stored[key] for key in _OF_THE_VALUES if stored[key] != pixel_format.keys()[key]}
+    if wanted != given:
+        keys = " ".join(f"data.{key}={json.dumps(value, separators=(',', ':'))}" for key, value in wanted.items())
+        log.warning(f"These weights were trained on images normalised otherwise, with {keys}.")
 
 
 def starting_checkpoint(config: Config, previous: Manifest | None) -> str | None:
@@ -103,13 +128,17 @@ def _as_on_first_rank(config: Config) -> Config:
         weights = read_weights(config.model, config.data.size)
         backbone_with(weights, config.model, config.data.size)  # It refuses weights that do not fit.
         model = following_weights(config.model, weights.tensors)
+        adapt = config.adapt
+        if adapt.enabled and adapt.first_layer is None and weights.has_new_channels:
+            adapt = frozen_copy(adapt, first_layer=True)
         return {
             "model": dataclasses.asdict(model) if model.name in MODEL_CONFIGS else None,
             "size": config.data.size,
             # How a run adapts follows from its architecture.
-            "adapt": dataclasses.asdict(config.adapt),
+            "adapt": dataclasses.asdict(adapt),
             "optim": dataclasses.asdict(config.optim),
             "input": {
+                **{f"data.{key}": getattr(config.data, key) for key in FORMAT_KEYS},
                 "data.mean": config.data.mean,
                 "data.std": config.data.std,
                 "views.local_size": config.views.local_size,

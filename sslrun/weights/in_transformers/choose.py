@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sslrun.models.config import LibraryConfig, ModelConfig, ViTConfig
+from sslrun.models.config import RGB, LibraryConfig, ModelConfig, ViTConfig
 from sslrun.models.libraries import TimmBackbone
 from sslrun.models.registry import MODEL_CONFIGS
 from sslrun.models.vit import VisionTransformer
@@ -22,6 +22,14 @@ from sslrun.weights.weights import Weights
 
 def in_transformers(network: Network) -> TransformersModel | None:
     """Return the network as a native class, else in the wrapper around timm, or None if neither can hold it."""
+    model = _in_some_class(network)
+    channels = network.backbone.in_channels
+    if model is None or channels == RGB or model.class_name == "TimmWrapperModel":  # Its arguments have the channels.
+        return model
+    return model._replace(config=model.config | {"num_channels": channels})
+
+
+def _in_some_class(network: Network) -> TransformersModel | None:
     backbone = network.backbone
     if network.model.name not in MODEL_CONFIGS:  # A user's class may compute anything, whichever it extends.
         return None

@@ -55,7 +55,7 @@ def native_convnext(network: Any, model: LibraryConfig) -> TransformersModel | N
         arch = DINOV3_CONVNEXT  # It computes the same, but whoever began with DINOv3 expects that class's outputs.
     depths = [len(stage.blocks) for stage in network.stages]
     widths = [stage.blocks[0].conv_dw.out_channels for stage in network.stages]
-    plain = LibraryConfig(**convnext_keys(depths, widths, arch))
+    plain = LibraryConfig(**convnext_keys(depths, widths, arch), in_channels=model.in_channels)
     with torch.device("meta"):
         reference, _ = create_in_timm(plain, 0, num_classes=0, conv_mlp=network.stages[0].blocks[0].use_conv_mlp)
     if _layers(network) != _layers(reference) or tensors.keys() != reference.state_dict().keys():

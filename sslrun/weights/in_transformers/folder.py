@@ -17,7 +17,8 @@ from sslrun.weights.in_transformers.model import TransformersModel
 from sslrun.weights.preprocessing import Preprocessing
 
 CODE_FILE = "load_model.py"
-MODEL_FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
+PROCESSOR_FILE = "preprocessor_config.json"
+MODEL_FILES = ("config.json", "model.safetensors", PROCESSOR_FILE)
 
 
 def write_folder(model: TransformersModel, preprocessing: Preprocessing, folder: Path) -> None:
@@ -36,7 +37,8 @@ def write_folder(model: TransformersModel, preprocessing: Preprocessing, folder:
     transformers.AutoConfig.for_model(**model.config, architectures=[model.class_name]).save_pretrained(folder)
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in model.tensors.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "preprocessor_config.json").write_text(json.dumps(_processor(preprocessing), indent=2) + "\n")
+    if preprocessing.pixel_format is None:  # No processor of transformers scales bands as a pixel format does.
+        (folder / PROCESSOR_FILE).write_text(json.dumps(_processor(preprocessing), indent=2) + "\n")
 
 
 def _processor(preprocessing: Preprocessing) -> dict[str, Any]:
