@@ -1,7 +1,9 @@
 """Makes sources of the caller's Datasets: checks their items, and finds their labels and classes."""
 
+import contextlib
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,12 +15,15 @@ from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 
 from sslrun.data.datasets import Datasets
+from sslrun.data.images.arrays import ArrayPicture
 from sslrun.data.index.labels import Labels, canonical
 from sslrun.data.loading.map_images import map_images
-from sslrun.data.source import NO_LABEL, Source, UnreadableImage
+from sslrun.data.source import NO_LABEL, Source, UnreadableImage, values_of
 from sslrun.data.sources.dataset import DatasetSource
 from sslrun.data.sources.dataset_items import ACCEPTED, Label, WrongItem, label_of
 from sslrun.errors import UserError, brief
+
+log = logging.getLogger(__name__)
 
 _SMALL = 4096
 """Up to this many items, every one is read before the run."""
@@ -68,6 +73,7 @@ def _open(dataset: Any, argument: str, workers: int | None) -> _Opened:
     if not seen:
         raise UserError(f"No item of {argument}= that was tried is readable, such as {_first_fault(source)}.")
     _require_repeatable(source, seen)
+    _warn_if_normalised(source, min(seen))
 
     targets = _targets(dataset)
     names = _class_names(dataset)
@@ -145,7 +151,7 @@ def _look_at(source: Source, index: int) -> _Seen | UserError:
 
 def _first_fault(source: DatasetSource) -> str:
     try:
-        source.open(0).pixels()
+        values_of(source.open(0))
     except UnreadableImage as error:
         return f"{source.name(0)}: {error}"
     return source.name(0)
@@ -159,6 +165,19 @@ def _require_repeatable(source: DatasetSource, seen: dict[int, _Seen]) -> None:
                 f"{source.argument}[{index}] is different each time it is read, so the run could be neither "
                 "repeated nor continued.\nRemove the Dataset's random transforms. sslrun crops and augments the "
                 "images itself, as the keys of `views` say."
+            )
+
+
+def _warn_if_normalised(source: DatasetSource, index: int) -> None:
+    """Floats of any range may be measurements. But three channels within 3 of zero are mostly a normalised photo."""
+    with contextlib.suppress(UnreadableImage):
+        picture = source.open(index)
+        if not isinstance(picture, ArrayPicture) or picture.bands.count != 3 or picture.bands.dtype.kind != "f":
+            return
+        if picture.values().min() < 0 and np.abs(picture.values()).max() <= 3:
+            log.warning(
+                f"{source.argument}[{index}] has negative values, so it counts as three bands of measurements, which "
+                "get no colour augmentation. For photographs, leave out any Normalize: sslrun normalises itself."
             )
 
 

@@ -93,7 +93,7 @@ def _kind_of(path: str) -> str:
     with os.scandir(path) as entries:
         has_tar_files = False
         for entry in entries:
-            if not entry.name.startswith(".") and (entry.is_dir() or paths.named_as_image(entry.name)):
+            if not entry.name.startswith(".") and (entry.is_dir() or paths.named_as_plain_image(entry.name)):
                 return "folder"
             has_tar_files |= entry.name.lower().endswith(".tar")
     return "shards" if has_tar_files else "folder"

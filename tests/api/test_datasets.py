@@ -16,9 +16,10 @@ from sslrun import UserError
 from sslrun.api import open_datasets as opening
 from sslrun.data.config import DataConfig
 from sslrun.data.fingerprint import fingerprint, same_data
-from sslrun.data.source import UnreadableImage
+from sslrun.data.source import UnreadableImage, bands_of, values_of
 from sslrun.data.splits import open_splits
 from sslrun.weights.preprocessing import Preprocessing
+from tests.support.band_files import random_values
 from tests.support.images import texture, write_classes
 
 PIXELS = texture(12, 10)
@@ -73,6 +74,52 @@ def test_a_decoded_image_gives_a_folders_pixels(files, tmp_path, form, indices):
         assert np.array_equal(source.open(position).pixels(), folder(tmp_path).open(index).pixels())
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", ">u2", "i2", "i4", "f2", "f4", "f8"])
+@pytest.mark.parametrize("count", [1, 5, 13, 256])
+def test_arrays_and_tensors_keep_their_values(dtype, count):
+    values = random_values((20, 20, count), dtype)
+    native = torch.from_numpy(values.astype(values.dtype.newbyteorder("=")))
+    source = opened([values, values.transpose(2, 0, 1), native.permute(2, 0, 1)]).train
+    for index in range(3):
+        assert bands_of(source.open(index))[:3] == (count, native.numpy().dtype, (dtype, count) == ("u1", 1))
+        assert np.array_equal(values_of(source.open(index), (2, 3, 5, 7)), values[2:7, 3:10])
+    assert len(set(fingerprint(source)["samples"].values())) == 1 and len(fingerprint(source)["samples"]) == 3
+    assert not same_data(fingerprint(source), fingerprint(opened([values[::-1]] * 3).train))
+
+
+@pytest.mark.parametrize("dtype", ["u2", "i4", "f4"])
+def test_deep_pillow_images_keep_their_values(dtype):
+    values = random_values((9, 7, 1), dtype)
+    picture = opened([Image.fromarray(values[..., 0])]).train.open(0)
+    assert not bands_of(picture).ordinary and np.array_equal(values_of(picture), values)
+
+
+@pytest.mark.parametrize(
+    ("image", "ordinary"),
+    [
+        (transforms.ToTensor()(np.dstack([PIXELS, PIXELS[..., 0]])), True),
+        (transforms.ToTensor()(PIXELS[..., :1]).half(), True),
+        (transforms.Resize(7)(transforms.ToTensor()(PIXELS)), True),
+        (PIXELS.astype(np.int64), True),
+        (np.random.default_rng(0).random((8, 8, 4)), False),
+        (np.random.default_rng(0).random((8, 8)), False),
+        (PIXELS.astype(np.uint16), False),
+        (PIXELS * 1.0, False),
+    ],
+)
+def test_only_eight_bit_pictures_are_ordinary_whatever_their_type(image, ordinary):
+    assert bands_of(opened([image]).train.open(0)).ordinary == ordinary
+
+
+def test_normalised_photographs_get_a_warning_and_have_no_rgb_pixels(caplog):
+    opened([PIXELS * 10.0 - 1000, PIXELS / 255])
+    assert not caplog.text
+    source = opened([PIXELS / 128 - 1]).train
+    assert "leave out any Normalize" in caplog.text
+    with pytest.raises(UnreadableImage, match="outside 0 to 1"):
+        source.open(0).pixels()
+
+
 @pytest.mark.parametrize(
     ("labels", "numbers", "classes"),
     [
@@ -107,11 +154,10 @@ def test_validation_labels_match_by_class():
         ((PIXELS, [1, 2]), "label of type list"),
         ((PIXELS, torch.ones(3)), r"label of shape \[3\]"),
         ((PIXELS, 0.5), "label 0.5"),
-        (PIXELS.transpose(2, 0, 1), r"array of shape \[3, 12, 10\]"),
+        (np.zeros((12, 12, 257)), r"array of shape \[12, 12, 257\], which is no image of 1 to 256 channels"),
+        (torch.zeros(12, 12, 6), "channels seem to be last"),
         (torch.from_numpy(PIXELS), r"tensor of shape \[12, 10, 3\]"),
-        (PIXELS / 128 - 1, "leave out any Normalize"),
-        (PIXELS * 1.0, "outside 0 to 1"),
-        (np.full((4, 4), np.nan), "outside 0 to 1"),
+        (PIXELS * 1j, "type complex128"),
     ],
 )
 def test_a_wrong_item_is_refused_with_its_index(item, complaint):

@@ -60,7 +60,7 @@ def test_a_jpeg_and_its_png_twin_have_one_centre_crop(twins, size):
 
 
 def test_twins_shrink_alike_in_a_pack(twins):
-    stored = [stored_form(PackConfig(shorter_side=32), twins, index).content for index in range(6)]
+    stored = [stored_form(PackConfig(shorter_side=32), DataConfig(), twins, index).content for index in range(6)]
     assert stored[0::2] == stored[1::2]
 
 

@@ -66,8 +66,9 @@ def _pack_split(source: Source, folder: Path, data: DataConfig, config: PackConf
     unreadable = {}
     original_bytes = 0
     stored_bytes = 0
+    too_large = 0
     results = map_images(
-        functools.partial(stored_form, config), source, np.arange(len(source)), data.workers, folder.name
+        functools.partial(stored_form, config, data), source, np.arange(len(source)), data.workers, folder.name
     )
     try:
         for index, result in results:
@@ -81,6 +82,7 @@ def _pack_split(source: Source, folder: Path, data: DataConfig, config: PackConf
                 writer.add(index, result.content, result.extension)
                 original_bytes += result.original_bytes
                 stored_bytes += len(result.content)
+                too_large += result.too_large
     finally:
         writer.close_shard()
     writer.finish()
@@ -93,3 +95,7 @@ def _pack_split(source: Source, folder: Path, data: DataConfig, config: PackConf
     if unreadable:
         summary += f"; left out {len(unreadable):,} unreadable"
     log.info(summary)
+    if too_large:
+        log.warning(
+            f"{folder.name}: {too_large:,} DICOM files keep their size, since shrinking would lose their windows."
+        )

@@ -10,8 +10,8 @@ import simplejpeg
 from PIL import Image
 
 from sslrun.data.images.header import read_header
-from sslrun.data.images.pillow import load_pixels, open_image
-from sslrun.data.images.raster import MAX_BANDS, require_within_limit, scaled
+from sslrun.data.images.pillow import load_pixels, open_image, to_rgb
+from sslrun.data.images.raster import MAX_BANDS, require_within_limit
 from sslrun.data.images.stored import LARGE_FILE, InMemory, Stored, retried, stored_file, whole
 from sslrun.data.source import Bands, Region, UnreadableImage, Window, cut
 
@@ -28,6 +28,7 @@ class EncodedImage:
             header = read_header(self._stored)
         self._header = header
         self.format = header.format
+        self.file_size = self._stored.size
         width, height = header.size
         self.shape = (height, width)
         if header.orientation >= 5:  # These EXIF orientations swap the axes.
@@ -151,21 +152,6 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (3, 4, 7, 8):
         pixels = pixels[::-1]
     return pixels
-
-
-def to_rgb(image: Image.Image) -> np.ndarray:
-    """Return uint8 [height, width, 3]. Deep values are scaled, not clipped, and transparent pixels show white."""
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)[..., None]
-        white = 1 if image.mode == "F" else 65535
-        if "transparency" in image.info:
-            values = np.where(values == image.info["transparency"], white, values)
-        return scaled(values, white)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    return np.array(image)
 
 
 def _keyed_png(image: Image.Image, content: bytes) -> np.ndarray:

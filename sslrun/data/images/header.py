@@ -7,13 +7,15 @@ import simplejpeg
 from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngStream
 
+from sslrun.data.images.deep import Heic, deep_raster, jpeg_2000
+from sslrun.data.images.dicom import Dicom
 from sslrun.data.images.npy import Npy
 from sslrun.data.images.pillow import open_image
 from sslrun.data.images.raster import Raster
+from sslrun.data.images.signatures import START_BYTES, format_of, missing_extra
 from sslrun.data.images.stored import InMemory, Stored, whole
 from sslrun.data.source import GREY, RGB, Bands
 
-_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _ORIENTATION_HOLDERS = {"exif", "Raw profile type exif", "XML:com.adobe.xmp", "xmp"}
 """Pillow's `exif_transpose` looks for the orientation in these entries of an image's `info`."""
@@ -55,24 +57,38 @@ def _quick_header(stored: Stored) -> Header | None:
 
 
 def _parsed(stored: Stored) -> Header:
-    start = stored.read(0, 132)
-    if start.startswith(_TIFF_STARTS):
-        from sslrun.data.images.tiff import Tiff  # Most data sets can do without the import.
-
-        return _of_raster("TIFF", Tiff(stored))
-    if start.startswith(b"\x93NUMPY"):
-        return _of_raster("NPY", Npy(stored))
+    format = format_of(stored.read(0, START_BYTES))
+    raster = _own_reader(format, stored)
+    if format and raster:
+        return Header(raster.size, raster.orientation, format, raster=raster)
     file = stored.open()
     image = open_image(file)
     if image.format == "PNG":
         image.info.update(_png_metadata(file))
-    name = str(image.format)
+    name = format or str(image.format)
+    plain_jpeg = name == "JPEG" and image.mode in ("RGB", "L")
     bands = GREY if image.mode in ("1", "L", "LA") else RGB
-    return Header(image.size, _orientation(image), name, name == "JPEG" and image.mode in ("RGB", "L"), bands)
+    return Header(image.size, _orientation(image), name, plain_jpeg, bands, deep_raster(stored, image))
 
 
-def _of_raster(format: str, raster: Raster) -> Header:
-    return Header(raster.size, raster.orientation, format, raster=raster)
+def _own_reader(format: str | None, stored: Stored) -> Raster | None:
+    """Return the reader of a file whose header Pillow does not read."""
+    if format == "TIFF":
+        from sslrun.data.images.tiff import Tiff  # Most data sets can do without the import.
+
+        return Tiff(stored)
+    if format == "NPY":
+        return Npy(stored)
+    if format in ("JP2", "J2K"):
+        return jpeg_2000(stored)
+    command = missing_extra(format)
+    if command:
+        raise ValueError(f"{format} files need {command}")
+    if format == "DICOM":
+        return Dicom(stored)
+    if format == "HEIC":
+        return Heic(stored)
+    return None
 
 
 def _within_limit(header: Header) -> Header:

@@ -11,15 +11,21 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO
 
+import numpy as np
 from PIL import Image
+from PIL.AvifImagePlugin import AvifImageFile
 from PIL.BmpImagePlugin import BmpImageFile
 from PIL.GifImagePlugin import GifImageFile
 from PIL.ImageFile import ImageFile
+from PIL.Jpeg2KImagePlugin import Jpeg2KImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.PpmImagePlugin import PpmImageFile
+from PIL.TgaImagePlugin import TgaImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
+
+from sslrun.data.images.raster import scaled
 
 # A closed list: some of Pillow's other readers hand the file to outside programs.
 _READER_OF_SIGNATURE: dict[bytes, type[ImageFile]] = {
@@ -30,6 +36,9 @@ _READER_OF_SIGNATURE: dict[bytes, type[ImageFile]] = {
     rb"BM": BmpImageFile,
     rb"GIF8": GifImageFile,
     rb"P[0-6fy]": PpmImageFile,
+    rb"....ftyp": AvifImageFile,
+    rb"....jP  |\xff\x4f\xff\x51": Jpeg2KImageFile,
+    rb".[\0\1][\1-\3\x09-\x0b].{13}[\1\x08\x10\x18\x20]": TgaImageFile,  # It has no signature, only these fields.
 }
 
 
@@ -51,6 +60,21 @@ def load_pixels(image: ImageFile) -> None:
             image.load()
     else:
         image.load()
+
+
+def to_rgb(image: Image.Image) -> np.ndarray:
+    """Return uint8 [height, width, 3]. Deep values are scaled, not clipped, and transparent pixels show white."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        values = np.asarray(image)[..., None]
+        white = 1 if image.mode == "F" else 65535
+        if "transparency" in image.info:
+            values = np.where(values == image.info["transparency"], white, values)
+        return scaled(values, white)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return np.array(image)
 
 
 def _open_with(reader: type[ImageFile], file: BinaryIO, start: bytes) -> ImageFile:

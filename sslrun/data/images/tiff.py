@@ -20,7 +20,7 @@ from sslrun.data.images.raster import (
     scaled,
 )
 from sslrun.data.images.stored import Stored
-from sslrun.data.images.tiff_values import Page, page_values
+from sslrun.data.images.tiff_values import Page, declared_nodata, page_values
 from sslrun.data.source import Bands, Region, Window, cut
 
 _COLORS: dict[int, int] = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
@@ -83,7 +83,7 @@ class Tiff(Raster):
         if self._pages_are_rows:
             count = page.imagewidth
         bits = self._bits if self._bits < 8 * dtype.itemsize and not ordinary else None
-        return Bands(count, dtype, ordinary, _nodata(page), bits)
+        return Bands(count, dtype, ordinary, declared_nodata(page), bits)
 
     @property
     def is_only_pixels(self) -> bool:
@@ -206,18 +206,6 @@ def _pages_are_rows(stack: tifffile.TiffPageSeries) -> bool:
     if stack.axes == "QYX":  # Q stands for an axis without a name.
         return not bands_come_first(stack.shape)
     return len(stack.axes) == 3 and stack.axes.startswith("YX")
-
-
-def _nodata(page: tifffile.TiffPage) -> float | None:
-    """Return the value that GDAL's tag marks as no data, rounded as the file's values are."""
-    try:
-        value = float(page.tags.valueof("GDAL_NODATA", "").replace(",", "."))
-    except ValueError:
-        return None
-    if page.dtype is not None and page.dtype.kind == "f" and math.isfinite(value):
-        limits = np.finfo(page.dtype)
-        return float(page.dtype.type(min(max(value, float(limits.min)), float(limits.max))))
-    return value
 
 
 def _orientation_in_xmp(xmp: object) -> int:

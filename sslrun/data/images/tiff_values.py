@@ -24,8 +24,20 @@ def page_values(stored: Stored, page: Page, box: Region) -> np.ndarray:
     return bands_last(_from_segments(stored, page, box))
 
 
+def declared_nodata(page: tifffile.TiffPage) -> float | None:
+    """Return the value that GDAL's tag marks as no data, rounded as the file's values are."""
+    try:
+        value = float(page.tags.valueof("GDAL_NODATA", "").replace(",", "."))
+    except ValueError:
+        return None
+    if page.dtype is not None and page.dtype.kind == "f" and math.isfinite(value):
+        limits = np.finfo(page.dtype)
+        return float(page.dtype.type(min(max(value, float(limits.min)), float(limits.max))))
+    return value
+
+
 def _segments_are_joined(page: Page) -> bool:
-    """Return whether the strips follow each other and hold every value. tifffile assumes that of a single strip."""
+    """Return whether the strips follow each other. tifffile checks that only for the first page of a stack."""
     ends = [offset + count for offset, count in zip(page.dataoffsets, page.databytecounts, strict=False)]
     return ends[:-1] == list(page.dataoffsets[1:]) and page.dataoffsets[0] > 0
 
@@ -49,7 +61,7 @@ def _from_segments(stored: Stored, page: Page, box: Region) -> np.ndarray:
         in_box_columns, in_segment_columns = _overlap(left, width, column * wide, wide)
         segment = _decoded(stored, page, (plane * down + row) * across + column)
         if segment is None:  # GDAL leaves out the tiles of a sparse file that hold no data.
-            values[plane, in_box_rows, in_box_columns] = layout.nodata
+            values[plane, in_box_rows, in_box_columns] = declared_nodata(layout) or 0
         else:
             values[plane, in_box_rows, in_box_columns] = segment[0, in_segment_rows, in_segment_columns]
     return values

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sslrun._version import __version__
+from sslrun.data.images.signatures import missing_extra
 from sslrun.data.index.index import FORMAT, Index
+from sslrun.data.index.paths import EXTENSIONS
 from sslrun.runtime.atomic_files import write_atomically
 
 MIN_IMAGES = 10_000
@@ -27,7 +29,11 @@ def cached_index(identity: str, build: Builder, trust: bool = True) -> bytes:
 
     `identity` holds all that `build` depends on besides the files. Without `trust` the entry is made anew.
     """
-    digest = hashlib.sha256(f"{__version__} {FORMAT} {identity}".encode(errors="backslashreplace")).hexdigest()
+    # Which files count as images depends on the formats that this installation reads.
+    formats = (EXTENSIONS, missing_extra("DICOM"), missing_extra("HEIC"))
+    digest = hashlib.sha256(
+        f"{__version__} {FORMAT} {formats} {identity}".encode(errors="backslashreplace")
+    ).hexdigest()
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     entry = Path(home, "sslrun", "index", digest[:32])
     if trust:

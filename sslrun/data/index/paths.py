@@ -2,12 +2,20 @@
 
 import os
 import re
-from collections import Counter
 
+from sslrun.data.images.signatures import START_BYTES, format_of
 from sslrun.errors import UserError, did_you_mean
 
-EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm")
-_OTHER_IMAGES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+PLAIN_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm")
+"""Masks have these extensions. Where a list names files of several kinds, these are its images."""
+DICOM_EXTENSIONS = (".dcm", ".dicom", ".dic", ".ima")
+HEIC_EXTENSIONS = (".heic", ".heif", ".hif")
+EXTENSIONS = (
+    *PLAIN_EXTENSIONS,
+    *(".mpo", ".pnm", ".pbm", ".pfm", ".tga", ".avif", ".jp2", ".j2k", ".j2c", ".jpf", ".jpx", ".npy"),
+    *DICOM_EXTENSIONS,
+    *HEIC_EXTENSIONS,
+)
 _TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -15,11 +23,14 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(("test", "testing"), "test"),
     "unlabeled": "unlabeled",
 }
-_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|II[*+]\0|MM\0[*+]|GIF8[79]a|BM....\0\0\0\0", re.DOTALL)
 
 
 def named_as_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
+
+
+def named_as_plain_image(name: str) -> bool:
+    return name.lower().endswith(PLAIN_EXTENSIONS)
 
 
 def named_as_tar(name: str) -> bool:
@@ -32,17 +43,22 @@ def lacks_extension(name: str) -> bool:
 
 
 def has_signature(start: bytes) -> bool:
-    return bool(_SIGNATURE.match(start))
+    return format_of(start) not in (None, "NPY")
 
 
 def starts_as_image(path: str) -> bool:
+    return has_signature(start_of(path))
+
+
+def start_of(path: str) -> bytes:
+    """Return the first bytes of a file, or none if it is no readable file."""
     if not os.path.isfile(path):
-        return False
+        return b""
     try:
         with open(path, "rb") as file:
-            return has_signature(file.read(12))
+            return file.read(START_BYTES)
     except OSError:
-        return False
+        return b""
 
 
 def for_the_system(name: str) -> str:
@@ -56,24 +72,6 @@ def for_the_system(name: str) -> str:
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
-
-
-class UnsupportedImages:
-    """Counts the files that a user takes for images, and that would be passed over in silence."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-
-    def note(self, name: str) -> None:
-        extension = os.path.splitext(name)[1].lower()
-        if extension in _OTHER_IMAGES:
-            self._counts[extension] += 1
-
-    def warnings(self, key: str) -> list[str]:
-        if not self._counts:
-            return []
-        counts = ", ".join(f"{count:,} {extension}" for extension, count in sorted(self._counts.items()))
-        return [f"{key}: passed over files in formats that sslrun does not read ({counts}). Convert them to JPEG."]
 
 
 def require_folder(path: str, key: str, for_a_file: str = "Give a folder.") -> None:

@@ -22,7 +22,7 @@ class MaskFolder:
         self.key = key
         self._files: dict[str, list[str]] = {}
         try:
-            for name in filter(paths.named_as_image, walk(root, [])):
+            for name in filter(paths.named_as_plain_image, walk(root, [])):
                 self._files.setdefault(_stem(name), []).append(os.path.join(root, name))
         except OSError as error:
             raise UserError(f"{key}: cannot read {error.filename!r}: {error.strerror}.") from None

@@ -31,11 +31,22 @@ def read_mask(path: str) -> Mask:
     file = ImageFile(path)
     if file.format == "JPEG":
         raise UnreadableImage("it is a JPEG, whose compression alters the values; save the original as PNG")
+    bands = file.bands
+    # Pillow would take the first page of a stack, or the first sample of a pixel, and say nothing.
+    if file.format == "TIFF" and bands.count > 1 and not bands.ordinary and not _is_colour_tiff(file):
+        raise UnreadableImage(f"it has {bands.count} bands; save one band that holds each pixel's class")
     with blaming_the_file():
         image = open_image(io.BytesIO(file.content))
         load_pixels(image)
         upright = ImageOps.exif_transpose(image)
         return Mask(_values_in(upright), upright.getpalette() if upright.mode == "P" else None)
+
+
+def _is_colour_tiff(file: ImageFile) -> bool:
+    try:
+        return file.bands.count <= 4 and open_image(io.BytesIO(file.content)).mode in ("RGB", "RGBA")
+    except OSError:
+        return False
 
 
 def _values_in(image: Image.Image) -> np.ndarray:

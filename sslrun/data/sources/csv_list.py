@@ -85,7 +85,7 @@ class Table:
 
     def _choose_layout(self) -> _Layout:
         """Return the delimiter and the column under which the first rows name most files that exist."""
-        scores: dict[_Layout, tuple[int, int, bool]] = {}
+        scores: dict[_Layout, tuple[int, int, int, bool]] = {}
         for delimiter in ("\t", ",", ";", "|", None, " "):  # The first wins a tie.
             try:
                 rows = self._reader.first_rows(delimiter)
@@ -99,10 +99,12 @@ class Table:
             if not delimiter:
                 columns = columns[:1]
             for number, cells in enumerate(columns):
+                # Beside a column of plain images, one of .npy or DICOM files holds their features or originals.
+                plain = sum(map(paths.named_as_plain_image, cells))
                 named = sum(map(paths.named_as_image, cells))
-                tried = cells if named else cells[:20]
+                tried = cells if plain else cells[:20]
                 found = sum(bool(cell and self._resolve(cell)) for cell in tried)
-                scores[_Layout(delimiter, number)] = (found, named, spaced)
+                scores[_Layout(delimiter, number)] = (found, plain, named, spaced)
         return max(scores, key=scores.__getitem__, default=_Layout(None, 0))
 
     def _names_image(self, cell: str) -> bool:

@@ -10,7 +10,9 @@ import torch
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from sslrun.data.images import decode
-from sslrun.data.source import Decoded, Picture
+from sslrun.data.images.arrays import ArrayPicture, pillow_picture
+from sslrun.data.images.raster import MAX_BANDS, bands_come_first
+from sslrun.data.source import Picture, decoded_bytes
 
 Label = int | str | None
 
@@ -20,7 +22,7 @@ ACCEPTED = (
     "A label is a whole number, a string or None."
 )
 
-_READ_AS_FILES = ("JPEG", "MPO", "PNG", "TIFF")
+_READ_AS_FILES = ("JPEG", "MPO", "PNG", "TIFF", "PPM", "AVIF", "JPEG2000")
 """For these formats, sslrun's reading of a file can give other pixels than Pillow's."""
 
 
@@ -59,16 +61,16 @@ class Item:
         if isinstance(image, bytes):
             return decode.EncodedImage(image)
         if isinstance(image, np.ndarray):
-            return Decoded({1: image})
+            return ArrayPicture(image)
         return _from_pillow(image)
 
     def content(self) -> bytes:
         """Return the bytes of a file, or else the pixels."""
         if isinstance(self._image, str):
-            return decode.ImageFile(self._image).content
+            return decode.ImageFile(self._image).identity()
         if isinstance(self._image, bytes):
             return self._image
-        return self.picture().pixels().tobytes()
+        return decoded_bytes(self.picture())
 
     def identity(self) -> bytes:
         """Return what tells this image from others. A file is known by its name, as it is in a folder."""
@@ -104,53 +106,38 @@ def _checked_image(image: Any) -> str | bytes | np.ndarray | Image.Image:
     if isinstance(image, Image.Image):
         return image
     if isinstance(image, np.ndarray):
-        return _rgb(image, f"an array of shape {list(image.shape)}")
+        return _checked_values(_array_with_bands_last(image), f"an array of shape {list(image.shape)}")
     if isinstance(image, torch.Tensor):
-        return _rgb(_channels_last(image), f"a tensor of shape {list(image.shape)}")
+        return _checked_values(_tensor_with_bands_last(image), f"a tensor of shape {list(image.shape)}")
     raise WrongItem(f"gives an image of type {type(image).__name__}.\n{ACCEPTED}")
 
 
-def _channels_last(tensor: torch.Tensor) -> np.ndarray:
+def _array_with_bands_last(array: np.ndarray) -> np.ndarray:
+    if array.ndim == 3 and bands_come_first(array.shape):
+        return array.transpose(1, 2, 0)
+    return array
+
+
+def _tensor_with_bands_last(tensor: torch.Tensor) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:  # NumPy does not have it.
         tensor = tensor.float()
     values = tensor.numpy(force=True)
-    if values.ndim == 3:
-        return values.transpose(1, 2, 0)
-    return values
+    if values.ndim != 3:
+        return values
+    if values.shape[2] <= 4 < values.shape[0] or values.shape[0] == values.shape[1] > max(4, values.shape[2]):
+        raise WrongItem(f"gives a tensor of shape {list(values.shape)}, whose channels seem to be last.\n{ACCEPTED}")
+    return values.transpose(1, 2, 0)
 
 
-def _rgb(values: np.ndarray, description: str) -> np.ndarray:
-    """Return grey or RGB values, with or without alpha, as a new array of uint8 [height, width, 3]."""
+def _checked_values(values: np.ndarray, description: str) -> np.ndarray:
+    """Return a copy as [height, width, channels], since a Dataset may fill one buffer again for each item."""
     if values.ndim == 2:
         values = values[..., None]
-    if values.ndim != 3 or values.shape[2] > 4 or values.size == 0:
-        raise WrongItem(f"gives {description}, which is no image of 1 to 4 channels.\n{ACCEPTED}")
-    levels = _eight_bits(values)
-    channels = levels.shape[2]
-    if channels in (2, 4):
-        return decode.to_rgb(Image.fromarray(levels))
-    return levels.repeat(3 // channels, axis=2)
-
-
-def _eight_bits(values: np.ndarray) -> np.ndarray:
-    if values.dtype == np.uint8:
-        return values
+    if values.ndim != 3 or values.shape[2] > MAX_BANDS or values.size == 0:
+        raise WrongItem(f"gives {description}, which is no image of 1 to {MAX_BANDS} channels.\n{ACCEPTED}")
     if values.dtype.kind not in "buif":
         raise WrongItem(f"gives values of type {values.dtype}.\n{ACCEPTED}")
-    if values.dtype.kind in "bf":
-        white = 1
-    elif values.dtype.kind == "u" and values.dtype.itemsize == 2:
-        white = 65535
-    else:
-        white = 255
-    levels = np.rint(values.astype(np.float64) * (255 / white))
-    if not (levels.min() >= 0 and levels.max() <= 255):
-        raise WrongItem(
-            f"has {values.dtype} values from {values.min():.3g} to {values.max():.3g}, outside 0 to {white}.\n"
-            "Give uint8, or floats from 0 to 1, and leave out any Normalize: sslrun normalises after augmenting, "
-            "with data.mean and data.std."
-        )
-    return levels.astype(np.uint8)
+    return np.array(values)
 
 
 def _from_pillow(image: Image.Image) -> Picture:
@@ -161,7 +148,7 @@ def _from_pillow(image: Image.Image) -> Picture:
         image.load()
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             image = ImageOps.exif_transpose(image)
-        return Decoded({1: decode.to_rgb(image)})
+        return pillow_picture(image)
 
 
 def _unread_file(image: Image.Image) -> Picture | None:

@@ -1,5 +1,6 @@
 """Indexes a folder of images: flat, nested, or with one subfolder a class."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from sslrun.data.index import paths
 from sslrun.data.index.index import Index, Names
 from sslrun.data.index.labels import Labels, canonical
+from sslrun.data.index.sieve import Sieve
 from sslrun.errors import UserError
 
 
@@ -16,17 +18,18 @@ def index_folder(root: str, key: str, min_classes: int, watched: list[str]) -> I
     `key` names the folder in messages. `watched` gains the paths whose change would outdate the index.
     """
     paths.require_folder(root, key, "Give a folder of images, or use data=filelist for a list or data=shards for tars.")
-    unsupported = paths.UnsupportedImages()
 
-    def images() -> Iterator[str]:
+    def images(sieve: Sieve) -> Iterator[str]:
         for name in walk(root, watched):
-            if paths.named_as_image(name) or (paths.lacks_extension(name) and paths.starts_as_image(f"{root}/{name}")):
+            if sieve.admits(name, functools.partial(paths.start_of, f"{root}/{name}")):
                 yield name
-            else:
-                unsupported.note(name)
 
-    index = index_by_top_folder(images(), min_classes)
-    index.warnings = unsupported.warnings(key)
+    sieve = Sieve()
+    index = index_by_top_folder(images(sieve), min_classes)
+    if sieve.has_missed_the_images:
+        sieve = Sieve(arrays=True)
+        index = index_by_top_folder(images(sieve), min_classes)
+    index.warnings = sieve.warnings(key)
     if not len(index.labels):
         looked_for = f"Looked for {' '.join(sorted(paths.EXTENSIONS))}."
         if any(name.endswith(".tar") for name in walk(root, [])):

@@ -11,6 +11,7 @@ import numpy as np
 from sslrun.data.index import paths
 from sslrun.data.index.index import MEMBER, Index, Names
 from sslrun.data.index.labels import Labels
+from sslrun.data.index.sieve import Sieve
 from sslrun.data.sources.folder import index_by_top_folder, walk
 from sslrun.data.sources.packed import packed_split
 from sslrun.data.sources.tar_index import TarContents
@@ -69,24 +70,28 @@ def _expanded(pattern: str) -> Iterator[str]:
         yield from _expanded(f"{pattern[: match.start()]}{number:0{len(match[1])}}{pattern[match.end() :]}")
 
 
-def index_shards(root: str, shards: list[str], key: str, min_classes: int, watched: list[str]) -> Index:
+def index_shards(
+    root: str, shards: list[str], key: str, min_classes: int, watched: list[str], arrays: bool = False
+) -> Index:
     labels = Labels()
     members = []
-    unsupported = paths.UnsupportedImages()
+    sieve = Sieve(arrays)
     warnings: dict[str, None] = {}
 
     def images() -> Iterator[str]:
         for number, name in enumerate(shards):
             path = os.path.join(root, name)
             watched.append(path)
-            shard = TarContents(path, key, unsupported)
+            shard = TarContents(path, key, sieve)
             members.append(np.array([(number, *place) for _, place in shard.images], MEMBER))
             warnings.update(dict.fromkeys(shard.warnings()))
             for member, _ in shard.images:
                 labels.add(shard.label(member))
                 yield f"{name}/{paths.for_the_system(member)}"
 
-    index = Index(Names.of(images()), *labels.by_value(), [*warnings, *unsupported.warnings(key)], shards)
+    index = Index(Names.of(images()), *labels.by_value(), [*warnings, *sieve.warnings(key)], shards)
+    if sieve.has_missed_the_images:
+        return index_shards(root, shards, key, min_classes, watched, arrays=True)
     if not len(index.labels):
         raise UserError("\n".join([f"{key}: the tar files, such as {shards[0]!r}, hold no images.", *index.warnings]))
     index.members = np.concatenate(members)

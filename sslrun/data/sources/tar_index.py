@@ -1,6 +1,7 @@
 """Finds the images and labels in one tar file."""
 
 import contextlib
+import functools
 import json
 import os
 import posixpath
@@ -9,8 +10,10 @@ import tarfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from sslrun.data.images.signatures import START_BYTES
 from sslrun.data.index import paths
 from sslrun.data.index.indexed_source import TAR_HEADER, header_stamp
+from sslrun.data.index.sieve import Sieve
 from sslrun.errors import UserError
 
 _LARGEST_MEMBER = 2**31 - 2**16
@@ -19,7 +22,7 @@ _LARGEST_LABEL_FILE = 2**20
 
 
 class TarContents:
-    def __init__(self, path: str, key: str, unsupported: paths.UnsupportedImages) -> None:
+    def __init__(self, path: str, key: str, sieve: Sieve) -> None:
         self._key = key
         self.images: list[tuple[str, tuple[int, int, int]]] = []
         """Each entry is an image's name with its offset, size and stamp."""
@@ -28,7 +31,7 @@ class TarContents:
         with open(path, "rb") as file:
             try:
                 with tarfile.open(fileobj=file, mode="r:") as tar:
-                    self._scan(tar, file, unsupported)
+                    self._scan(tar, file, sieve)
                     _require_end(file, tar.offset)
             except tarfile.TarError as error:
                 file.seek(0)
@@ -41,7 +44,7 @@ class TarContents:
                     f"{key}: {path!r} is not a whole tar file: {error}.\nCopy it again, or leave it out."
                 ) from None
 
-    def _scan(self, tar: tarfile.TarFile, file: BinaryIO, unsupported: paths.UnsupportedImages) -> None:
+    def _scan(self, tar: tarfile.TarFile, file: BinaryIO, sieve: Sieve) -> None:
         entries = [(posixpath.normpath(entry.name).lstrip("/"), entry) for entry in tar]
         # An appended file replaces an earlier one of its name.
         files = {name: entry for name, entry in entries if not entry.isdir()}
@@ -53,16 +56,11 @@ class TarContents:
                 entry = files.get(posixpath.normpath(posixpath.join(start, entry.linkname)), entry)
             if not entry.isreg() or entry.issparse() or entry.size > _LARGEST_MEMBER:
                 self._broken_links |= paths.named_as_image(name)
-            elif paths.named_as_image(name) or (
-                paths.lacks_extension(name)
-                and paths.has_signature(os.pread(file.fileno(), min(entry.size, 12), entry.offset_data))
-            ):
-                header = os.pread(file.fileno(), TAR_HEADER, entry.offset_data - TAR_HEADER)
-                self.images.append((name, (entry.offset_data, entry.size, header_stamp(header))))
             elif name.lower().endswith((".cls", ".json")) and entry.size <= _LARGEST_LABEL_FILE:
                 self._read_label(name, os.pread(file.fileno(), entry.size, entry.offset_data))
-            else:
-                unsupported.note(name)
+            elif sieve.admits(name, functools.partial(_start_of, file, entry)):
+                header = os.pread(file.fileno(), TAR_HEADER, entry.offset_data - TAR_HEADER)
+                self.images.append((name, (entry.offset_data, entry.size, header_stamp(header))))
 
     def _read_label(self, name: str, content: bytes) -> None:
         stem, _, extension = name.rpartition(".")
@@ -84,6 +82,10 @@ class TarContents:
             yield f"{self._key}: some samples have several images, such as a mask. Each counts as an image."
         if self._broken_links:
             yield f"{self._key}: passed over images that are sparse, over 2 GB, or links to outside their tar file."
+
+
+def _start_of(file: BinaryIO, entry: tarfile.TarInfo) -> bytes:
+    return os.pread(file.fileno(), min(entry.size, START_BYTES), entry.offset_data)
 
 
 def _sample(name: str) -> str:

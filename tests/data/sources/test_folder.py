@@ -54,12 +54,12 @@ def test_a_folder_as_people_keep_it():
 
 def test_files_without_an_extension_count_by_content_and_other_image_formats_are_named():
     write_image(Path("train/a.jpg"))
-    for name in ("scan", "scan.001", "a.jpg.bak", "b.HEIC"):
+    for name in ("scan", "scan.001", "a.jpg.bak", "b.NEF"):
         Path("train", name).write_bytes(Path("train/a.jpg").read_bytes())
     Path("train/LICENSE").write_text("BM is not a bitmap")
     os.mkfifo("train/pipe.jpg")
     splits = splits_of()
-    assert names_of(splits.train) == ["a.jpg", "scan", "scan.001"] and "(1 .heic)" in splits.warnings[0]
+    assert names_of(splits.train) == ["a.jpg", "scan", "scan.001"] and "(1 .bak, 1 .nef)" in splits.warnings[0]
 
 
 def test_the_order_is_that_of_the_whole_paths():

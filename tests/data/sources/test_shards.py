@@ -69,9 +69,9 @@ def test_patterns():
 
 def test_what_cannot_be_used_is_named():
     write_tar("a.tar.gz", {"a.jpg": b"x"}, "w:gz")
-    write_tar("text/a.tar", {"a.txt": b"x", "a.heic": b"x"})
+    write_tar("text/a.tar", {"a.txt": b"x", "a.cr2": b"x"})
     write_tar("masks.tar", {"a.jpg": b"x", "a.seg.png": b"x", "a.cls": b"1"})
-    for path, message in (("a.tar.gz", "is compressed"), ("text", "no images.\n.*1 .heic"), ("b.tar", "not exist")):
+    for path, message in (("a.tar.gz", "is compressed"), ("text", "no images.\n.*1 .cr2"), ("b.tar", "not exist")):
         with pytest.raises(UserError, match=message):
             shards(path)
     assert "several images" in shards("masks.tar").warnings[0]
