@@ -11,13 +11,19 @@ from typing import Any
 import torch
 
 from sslrun.checkpoint.manifest import read_manifest
+from sslrun.commands.evaluate.bands import before_the_bands, with_bands
 from sslrun.commands.evaluate.config import Job, decisive
+from sslrun.data.bands.describe import describe_bands
+from sslrun.data.bands.settle import RGB_KEYS
+from sslrun.data.config import ViewsConfig
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.splits import open_splits
 from sslrun.evaluation.context import Context
 from sslrun.evaluation.features import FrozenEncoder
 from sslrun.evaluation.results import require_writable
 from sslrun.runtime import comm
 from sslrun.runtime.precision import Precision
+from sslrun.settings import frozen_copy
 from sslrun.weights.config import NetworkChoice, NetworkRunConfig
 from sslrun.weights.network import Network, load_network
 
@@ -27,26 +33,38 @@ _DEFAULT_FOLDER = "evaluations"
 _SKIPPED_SHOWN = 5
 _CHOOSING_IMAGES = ("path", "val_path", "val_split", "labels", "val_labels", "root", "encoding")
 """A training may continue with other values of these, but they change a score."""
+_AS_FOR_RGB = RGB_KEYS | {
+    "in_channels": 3,
+    "rgb_channels": None,
+    "channel_jitter": ViewsConfig.channel_jitter,
+    "channel_drop_p": ViewsConfig.channel_drop_p,
+}
 
 
 def prepare(job: Job, device: torch.device, cores: int) -> tuple[Job, Network, Context, str]:
     """Return the job with what it takes from a run, the network, a context, and a digest of what decides the result."""
-    network = _load_on_all_ranks(job.network)
+    network = _load_on_all_ranks(before_the_bands(job.network))
     of_the_run = None
     if job.network.run.dir:
         run_config = read_manifest(Path(str(network.model.weights)))["config"]
         job = job.with_ignore_index_of(run_config)
         of_the_run = run_config["data"]
     shape = network.preprocessing
-    data = job.data_for({"size": shape.size, "mean": shape.mean, "std": shape.std}, of_the_run)
+    normalization = {"mean": job.network.mean or shape.mean, "std": job.network.std or shape.std}
+    data = job.data_for({"size": shape.size, **normalization}, of_the_run)
     splits = open_splits(data, datasets=job.datasets)
+    data = with_bands(job, network, data, splits)
+    pixel_format = PixelFormat.of(data)
+    if (pixel_format, data.mean, data.std) != (shape.pixel_format, shape.mean, shape.std):
+        choice = frozen_copy(_pinned(job.network, network.model.weights), mean=data.mean, std=data.std)
+        network = load_network(frozen_copy(choice, pixel_format=pixel_format))
     precision = Precision.resolve(job.precision, device)
     places = [getattr(data, key) for key in _CHOOSING_IMAGES]
     if job.eval.reads_masks:
         places += [data.masks, data.val_masks, data.mask_classes, data.require_masks]
     # A Dataset has no path that would tell it from another of its length.
     contents = [source.digest for source in (job.datasets.train, job.datasets.val) if source is not None]
-    digest = _digest(job, network, [decisive(data), *places, len(splits.train), *contents])
+    digest = _digest(job, network, [_without_new_defaults(decisive(data)), *places, len(splits.train), *contents])
     if device.type == "cuda" and not job.eval.trains:
         # By default fp32 convolutions round to TF32, which would move the features in the third digit.
         torch.backends.cudnn.allow_tf32 = False
@@ -57,6 +75,8 @@ def prepare(job: Job, device: torch.device, cores: int) -> tuple[Job, Network, C
         f"{job.name} on {data.path or data.name} at {data.size} pixels; "
         f"{comm.world_size()} x {device.type} in {precision.name}"
     )
+    for line in describe_bands(data):
+        log.info(line)
     for warning in network.warnings + splits.warnings:
         context.warn(warning)
     return job, network, context, digest
@@ -66,16 +86,26 @@ def _load_on_all_ranks(choice: NetworkChoice) -> Network:
     """Load the network on rank 0 first, which makes any download and picks the checkpoint of a running run."""
     first = load_network(choice) if comm.rank() == 0 else None
     weights = os.fsdecode(comm.from_first_rank(lambda: os.fsencode((first and first.model.weights) or "")))
-    if first is not None:
-        return first
+    return first or load_network(_pinned(choice, weights))
+
+
+def _pinned(choice: NetworkChoice, weights: str | None) -> NetworkChoice:
+    """Return the choice of the very checkpoint, file or commit that has been loaded before."""
     if choice.model is None:
-        return load_network(dataclasses.replace(choice, run=NetworkRunConfig(weights)))
-    return load_network(dataclasses.replace(choice, model=dataclasses.replace(choice.model, weights=weights or None)))
+        return dataclasses.replace(choice, run=NetworkRunConfig(weights))
+    return dataclasses.replace(choice, model=dataclasses.replace(choice.model, weights=weights or None))
+
+
+def _without_new_defaults(keys: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what 8-bit RGB does not use, so that a fine-tuning of an earlier release finds its folder again."""
+    return {key: value for key, value in keys.items() if key not in _AS_FOR_RGB or value != _AS_FOR_RGB[key]}
 
 
 def _digest(job: Job, network: Network, images: list[Any]) -> str:
     protocol = decisive(job.eval)
-    settings = [job.name, protocol, images, job.views, job.precision, job.seed, dataclasses.asdict(network.model)]
+    views = job.views and _without_new_defaults(job.views)
+    model = _without_new_defaults(dataclasses.asdict(network.model))
+    settings = [job.name, protocol, images, views, job.precision, job.seed, model]
     settings += [job.decisive_training(), network.checksum]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     return comm.from_first_rank(digest.digest).hex()[:8]
