@@ -9,6 +9,7 @@ import torch
 import torchvision
 
 from sslrun.models.build import build_backbone
+from tests.support.bands import write_tiles
 from tests.support.commands import ROOT, train
 from tests.support.images import write_classes, write_image
 from tests.support.masks import write_scenes
@@ -36,6 +37,14 @@ def shards(path):
     files = {str(file.relative_to("birds")): file.read_bytes() for file in Path("birds").glob("*/*")}
     for split in ("train", "val"):
         write_tar(path / f"{split}-0000.tar", files)
+
+
+def ct_scans(path):
+    import pydicom.examples
+
+    path.mkdir()
+    for number in range(4):
+        pydicom.examples.ct.save_as(path / f"slice{number}.dcm")
 
 
 def behind(prefix, network):
@@ -68,6 +77,9 @@ INPUTS = {
     "dataset_catalog.json": catalog,
     "shards": shards,
     "streets": write_scenes,
+    "sentinel/train": lambda path: write_tiles(path, 12, seed=0),
+    "sentinel/val": lambda path: write_tiles(path, 12, seed=1),
+    "ct_scans": ct_scans,
     "dino.pth": lambda path: torch.save({"teacher": behind("backbone.", vit_small())}, path),
     "dino_deits16.torch": lambda path: vissl(path, behind("", vit_small())),
     "model_final_checkpoint_phase999.torch": lambda path: vissl(
