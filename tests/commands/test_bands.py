@@ -12,15 +12,18 @@ import yaml
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from sslrun.checkpoint.manifest import read_manifest, write_manifest
 from sslrun.data.config import DataConfig
 from sslrun.data.images.pixel_format import FORMAT_KEYS
 from sslrun.methods.registry import METHODS
-from sslrun.models.convnet import ConvNet
+from sslrun.models.build import build_backbone
 from tests.support.bands import stored_config, tile, write_tiff, write_tile_splits, write_tiles
-from tests.support.commands import SMALL, TINY, Command, difference, metrics, refused, saved_state, train
+from tests.support.commands import SMALL, TINY, Command, checkpoints, difference, metrics, refused, saved_state, train
 from tests.support.masks import write_scenes
 from tests.support.methods import full, small
+from tests.support.objects import config_of
 
+WITHOUT_TEACHER = [name for name in METHODS if name not in ("probe", "distill")]
 SCALING = (*FORMAT_KEYS, "mean", "std")
 RUN = [*TINY, "train.steps=4", "train.precision=fp64", "data.rgb_bands=[3,2,1]"]
 
@@ -49,6 +52,10 @@ def evaluated(*arguments, command="evaluate"):
 def embedded(*arguments):
     Command("embed", *arguments, "out=features.npz").wait()
     return np.load("features.npz")["features"]
+
+
+def convnet(channels):
+    return build_backbone(config_of(*TINY, f"model.in_channels={channels}").model, 16)
 
 
 def brighten(folder):
@@ -103,19 +110,17 @@ def test_a_run_from_before_the_keys_keeps_its_eight_bits():
     deep = [*write_tile_splits("grey", bands=1), *TINY, "train.steps=4"]
     train(*deep, "data.channels=rgb", "run.dir=unbroken")
     train(*deep, "data.channels=rgb", "run.dir=old", "train.stop_at=2")
-    for path in Path("old").glob("checkpoints/*/manifest.json"):
-        manifest = json.loads(path.read_text())
+    for checkpoint in checkpoints("old"):
+        manifest = read_manifest(checkpoint)
         manifest["config"]["data"] = {k: v for k, v in manifest["config"]["data"].items() if k not in FORMAT_KEYS}
-        path.write_text(json.dumps(manifest))
+        write_manifest(checkpoint, manifest)
     assert evaluated("run.dir=old")["config"]["data"]["channels"] == "rgb"
     assert "reduced to 8-bit RGB" in train(*deep, "run.dir=old")
     assert difference("old", "unbroken") == 0
 
 
-@pytest.mark.parametrize("method", [name if name in ("mae", "dinov2") else full(name) for name in METHODS])
+@pytest.mark.parametrize("method", [name if name == "mae" else full(name) for name in WITHOUT_TEACHER])
 def test_every_method_trains(tiles, method):
-    if method == "distill":
-        pytest.skip("its own tests give it a teacher")
     train(*tiles, *SMALL, *small(method), "train.steps=2", "run.dir=run")
     assert np.isfinite([loss for _, loss in metrics("run", "train/loss")]).tolist() == [True, True]
 
@@ -127,7 +132,7 @@ def test_embed_scales_other_images_as_the_run_did(run):
     values = np.stack([tifffile.imread(path) for path in sorted(Path("new").rglob("*.tif"))]).astype(float)
     scaled = ((values - data["low"]) / np.subtract(data["high"], data["low"])).clip(-2, 3)
     images = torch.from_numpy((scaled - data["mean"]) / data["std"]).permute(0, 3, 1, 2)
-    network = ConvNet(ConvNet.Config(name="convnet", width=4, in_channels=13), 16).double().eval()
+    network = convnet(channels=13).double().eval()
     state = saved_state(run)
     network.load_state_dict({name: state[f"model/backbone.{name}"] for name in network.state_dict()})
     np.testing.assert_allclose(embedded(f"run.dir={run}", "data.path=new"), network(images).detach(), atol=1e-4)
@@ -167,7 +172,7 @@ def test_segmentation_sees_a_band_beyond_rgb():
 
 
 def test_compare_scores_a_run_its_start_and_rgb_weights(run):
-    torch.save(ConvNet(ConvNet.Config(name="convnet", width=4), 16).state_dict(), "rgb.pth")
+    torch.save(convnet(channels=3).state_dict(), "rgb.pth")
     models = f"compare.models=[{run},{{name:convnet,width:4,size:16,weights:rgb.pth}}]"
     ours, published = evaluated(models, command="compare")["rows"]
     assert scaling_in(ours["config"]) == scaling_in(ours["start"]["config"]) == scaling_in(stored_config(run))
@@ -178,7 +183,9 @@ def test_compare_scores_a_run_its_start_and_rgb_weights(run):
 def test_a_run_starts_from_a_multi_band_run_with_its_scaling(run):
     other = write_tile_splits("other")
     brighten("other")
-    train(*other, f"model.weights={run}", "train.batch_size=12", "train.steps=1", "run.dir=next")
+    command = [*other, f"model.weights={run}", "train.batch_size=12", "train.steps=2", "run.dir=next"]
+    train(*command, "train.stop_at=1")
+    assert "Continuing from step 1" in train(*command)
     assert scaling_in(stored_config("next")) == scaling_in(stored_config(run))
 
 

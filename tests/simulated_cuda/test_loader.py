@@ -106,7 +106,7 @@ def test_a_worker_leaves_its_ranks_garbage_alone():
 
 def test_views_of_many_bands_equal_the_cpus_without_a_wait():
     source = HeldSource(np.random.default_rng(0).integers(0, 4096, (12, 20, 20, 5), np.uint16))
-    data = settle_bands(DataConfig(size=16), source, None, has_weights=False).data
+    data = settle_bands(DataConfig(size=16), source, None, has_rgb_weights=False).data
     views = ViewsConfig(blur_p=[0.5], vertical_flip_p=0.5, quarter_turn_p=0.5)
     plan = [samples_at(part, 0, 0) for part in np.split(np.arange(12), 2)]
 

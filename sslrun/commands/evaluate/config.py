@@ -28,7 +28,8 @@ Schemas = Mapping[str, type[EncodingConfig]]
 """This gives the `eval` keys for each `eval.name` that a command accepts."""
 
 _TRAINING_SECTIONS = ("loss", "optim", "train", "checkpoint", "monitor")
-_NOT_FROM_THE_RUN = ("fraction", "fraction_seed", "workers", "cache_mb", "download", *FORMAT_KEYS)
+_OF_THE_NETWORK = (*FORMAT_KEYS, "estimate_normalization")
+_NOT_FROM_THE_RUN = ("fraction", "fraction_seed", "workers", "cache_mb", "download", *_OF_THE_NETWORK)
 """These keys of `data` served that training, on its machine, or else come with the network."""
 
 

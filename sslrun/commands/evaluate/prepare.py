@@ -50,14 +50,13 @@ def prepare(job: Job, device: torch.device, cores: int) -> tuple[Job, Network, C
         job = job.with_ignore_index_of(run_config)
         of_the_run = run_config["data"]
     shape = network.preprocessing
-    normalization = {"mean": job.network.mean or shape.mean, "std": job.network.std or shape.std}
-    data = job.data_for({"size": shape.size, **normalization}, of_the_run)
+    data = job.data_for({"size": shape.size}, of_the_run)
     splits = open_splits(data, datasets=job.datasets)
     data = with_bands(job, network, data, splits)
     pixel_format = PixelFormat.of(data)
     if (pixel_format, data.mean, data.std) != (shape.pixel_format, shape.mean, shape.std):
-        choice = frozen_copy(_pinned(job.network, network.model.weights), mean=data.mean, std=data.std)
-        network = load_network(frozen_copy(choice, pixel_format=pixel_format))
+        choice = _pinned(job.network, network.model.weights)
+        network = load_network(frozen_copy(choice, mean=data.mean, std=data.std, pixel_format=pixel_format))
     precision = Precision.resolve(job.precision, device)
     places = [getattr(data, key) for key in _CHOOSING_IMAGES]
     if job.eval.reads_masks:

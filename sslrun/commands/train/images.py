@@ -16,6 +16,7 @@ from sslrun.data.source import Source, UnreadableImage
 from sslrun.data.splits import Splits, current_listing, open_splits, read_listing
 from sslrun.data.views.crops import pixel_bytes
 from sslrun.errors import UserError
+from sslrun.models.config import RGB
 from sslrun.run_folder import RunFolder, index_name
 from sslrun.runtime import comm
 from sslrun.runtime.precision import Precision
@@ -55,13 +56,28 @@ def open_data(
 def with_settled_bands(config: Config, splits: Splits, previous: Manifest | None) -> Config:
     """Return the config with the keys that follow the images' bands. A continued run keeps those that it found."""
     stored = previous["config"]["data"] if previous else None
-    data, warnings = settle_bands(config.data, splits.train, splits.val, bool(config.model.weights), stored)
+    data = config.data
+    if stored and config.model.weights and PixelFormat.of(stored):
+        data = _with_keys_of_the_weights(data, stored)
+    # The model of a continued run has its own channels by now, and no longer tells those of its weights.
+    has_rgb_weights = bool(config.model.weights) and (stored is not None or config.model.in_channels == RGB)
+    data, warnings = settle_bands(data, splits.train, splits.val, has_rgb_weights, stored)
     splits.warnings += warnings
     keys: dict[str, Any] = {"model.in_channels": len(data.mean), "model.rgb_channels": None}
     pixel_format = PixelFormat.of(data)
     if pixel_format and pixel_format.rgb_channels:
         keys["model.rgb_channels"] = list(pixel_format.rgb_channels)
     return frozen_copy(config, data=data).with_keys(keys)
+
+
+def _with_keys_of_the_weights(data: DataConfig, stored: dict[str, Any]) -> DataConfig:
+    """Return `data` with the stored value of each open key that the run may have taken from its weights."""
+    defaults = DataConfig()
+    followed = ("channels", "rgb_bands", "scaling", "window", "region", "mean", "std")
+    keys = {key: stored[key] for key in followed if getattr(data, key) == getattr(defaults, key)}
+    if "mean" in keys and data.band_count is None:  # It says that the values are in the order of the channels.
+        keys["band_count"] = stored["band_count"]
+    return frozen_copy(data, **keys)
 
 
 def _require_the_dataset(config: Config, datasets: Datasets) -> None:

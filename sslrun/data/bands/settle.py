@@ -27,12 +27,12 @@ class Settled(NamedTuple):
 
 
 def settle_bands(
-    data: DataConfig, train: Source, val: Source | None, has_weights: bool, stored: Mapping[str, Any] | None = None
+    data: DataConfig, train: Source, val: Source | None, has_rgb_weights: bool, stored: Mapping[str, Any] | None = None
 ) -> Settled:
     """Return `data` with no key left open, or refuse images that do not fit it. All ranks call this together.
 
-    With weights, three values of `data.mean` and `data.std` are those for red, green and blue. `stored` is the `data`
-    section of a checkpoint, whose values take the place of any look at the images.
+    With RGB weights, three values of `data.mean` and `data.std` are those for red, green and blue. `stored` is the
+    `data` section of a checkpoint, whose values take the place of any look at the images.
     """
 
     def on_first_rank() -> tuple[Keys, list[str]]:
@@ -43,12 +43,16 @@ def settle_bands(
         pixel_format = _chosen_bands(data, kind)
         for key, (source, sample) in samples.items():
             check_sample(key, source, pixel_format, sample)
-        warnings = depth_warnings(pixel_format, [bands for _, sample in samples.values() for bands in sample])
         if pixel_format is None:
-            return RGB_KEYS | {key: _three(key, getattr(data, key)) for key in ("mean", "std")}, warnings
-        if stored is not None and _reads_alike(pixel_format, PixelFormat.of(stored)):
-            return _with_statistics(data, pixel_format, has_weights, lambda key, _: stored[key]), warnings
-        return _with_statistics(data, pixel_format, has_weights, _Estimates(train, pixel_format, has_weights)), warnings
+            keys = RGB_KEYS | {key: _three(key, getattr(data, key)) for key in ("mean", "std")}
+        elif stored is not None and _reads_alike(pixel_format, PixelFormat.of(stored)):
+            keys = _with_statistics(data, pixel_format, has_rgb_weights, lambda key, _: stored[key])
+        else:
+            keys = _with_statistics(
+                data, pixel_format, has_rgb_weights, _Estimates(train, pixel_format, has_rgb_weights)
+            )
+        all_sampled = [bands for _, sample in samples.values() for bands in sample]
+        return keys, depth_warnings(PixelFormat.of(keys), all_sampled)
 
     keys, warnings = comm.json_from_first_rank(on_first_rank)
     return Settled(frozen_copy(data, **keys), warnings)
@@ -97,10 +101,10 @@ def _chosen_bands(data: DataConfig, kind: Kind) -> PixelFormat | None:
 class _Estimates:
     """Gives the value of a key, given the keys that are settled so far. It reads the images when first asked."""
 
-    def __init__(self, source: Source, pixel_format: PixelFormat, has_weights: bool) -> None:
+    def __init__(self, source: Source, pixel_format: PixelFormat, has_rgb_weights: bool) -> None:
         self._source = source
         self._format = pixel_format
-        self._has_weights = has_weights
+        self._has_rgb_weights = has_rgb_weights
 
     def __call__(self, key: str, settled: Keys) -> Any:
         count = self._format.channel_count
@@ -119,14 +123,14 @@ class _Estimates:
         low, high = self._sample.ranges()
         if self._format.window and min(low) >= 0 and max(high) <= 1:  # The window is the range that was asked for.
             return [0.0] * len(low), [1.0] * len(high)
-        if self._has_weights and self._sample.eight_bits:  # The weights have seen such values as they are.
+        if self._has_rgb_weights and self._sample.eight_bits:  # The weights have seen such values as they are.
             for channel in self._format.rgb_channels or ():
                 low[channel], high[channel] = 0.0, 255.0
         return low, high
 
 
 def _with_statistics(
-    data: DataConfig, pixel_format: PixelFormat, has_weights: bool, find: Callable[[str, Keys], Any]
+    data: DataConfig, pixel_format: PixelFormat, has_rgb_weights: bool, find: Callable[[str, Keys], Any]
 ) -> Keys:
     """Return the format's keys, `mean` and `std`. `find` gives those that are not set."""
     keys = pixel_format.keys()
@@ -138,18 +142,18 @@ def _with_statistics(
             keys["nodata"] = find("nodata", keys)
         _require_ranges(dataclasses.replace(pixel_format, low=keys["low"], high=keys["high"]))
     for key in ("mean", "std"):
-        values = _given_moments(key, data, pixel_format, has_weights)
+        values = _given_moments(key, data, pixel_format, has_rgb_weights)
         if None in values:
             values = [found if own is None else own for own, found in zip(values, find(key, keys), strict=True)]
         keys[key] = values
     return keys
 
 
-def _given_moments(key: str, data: DataConfig, pixel_format: PixelFormat, has_weights: bool) -> list[float | None]:
+def _given_moments(key: str, data: DataConfig, pixel_format: PixelFormat, has_rgb_weights: bool) -> list[float | None]:
     """Return `data.mean` or `data.std` for each channel, with None where it is open."""
     given = getattr(data, key)
     values: list[float | None] = [None] * pixel_format.channel_count
-    if not (has_weights and len(given) == 3):
+    if not (has_rgb_weights and len(given) == 3):
         is_open = given == getattr(_DEFAULTS, key) and data.estimate_normalization
         return values if is_open else [*_one_a_channel(key, given, pixel_format)]
     # Keys that come from a run have a `band_count`, and are in the order of the channels already.

@@ -14,6 +14,7 @@ from sslrun.errors import UserError
 from sslrun.seeding import Stream
 
 _HEADERS = 32
+_FAR_ABOVE_EIGHT_BITS = 1000
 _GREY_AND_RGB = {1, 3}
 _LEAST_ORDINARY_SHARE = 0.1
 """From this share of 8-bit files, 16-bit grey or RGB files beside them are taken for photographs too."""
@@ -96,6 +97,11 @@ def depth_warnings(pixel_format: PixelFormat | None, sample: list[Bands]) -> lis
             "data.channels=all keeps their depth, and data.scaling=image suits a mix of depths."
         ]
     fitting = [bands for bands in sample if bands.count in (1, pixel_format.band_count)]
-    if pixel_format.scaling == "image" or len({bands.dtype.itemsize == 1 for bands in fitting}) < 2:
+    eight_bits = [bands.dtype.itemsize == 1 for bands in fitting]
+    if pixel_format.scaling == "image" or pixel_format.window or not any(eight_bits):
         return []
-    return ["Some images have 8 bits and others have more, and one range serves both. Try data.scaling=image."]
+    if not all(eight_bits):
+        return ["Some images have 8 bits and others have more, and one range serves both. Try data.scaling=image."]
+    if max(pixel_format.high or [0]) > _FAR_ABOVE_EIGHT_BITS:
+        return ["The images have 8 bits, and data.high is meant for deeper ones. Try data.low=0 data.high=255."]
+    return []

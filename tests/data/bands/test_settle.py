@@ -20,9 +20,9 @@ def tiles(count=40, **options):
     return np.stack([tile(random, **options) for _ in range(count)])
 
 
-def settled(arrays, has_weights=False, val=None, stored=None, declared=None, **keys):
+def settled(arrays, has_rgb_weights=False, val=None, stored=None, declared=None, **keys):
     source = HeldSource(arrays, declared)
-    return settle_bands(DataConfig(**keys), source, val and HeldSource(val), has_weights, stored).data
+    return settle_bands(DataConfig(**keys), source, val and HeldSource(val), has_rgb_weights, stored).data
 
 
 def in_file_units(data):
@@ -137,24 +137,24 @@ def test_keys_override_each_estimate():
 def test_rgb_weights_keep_their_normalisation_on_their_bands():
     arrays = tiles()
     estimated = settled(arrays)
-    data = settled(arrays, has_weights=True, rgb_bands=[3, 2, 1])
+    data = settled(arrays, has_rgb_weights=True, rgb_bands=[3, 2, 1])
     assert data.mean == [estimated.mean[0], *IMAGENET.mean[::-1], *estimated.mean[4:]]
-    assert settled(arrays, has_weights=True).std == estimated.std
-    assert settled(arrays[..., :1], has_weights=True).mean == [pytest.approx(np.mean(IMAGENET.mean))]
-    data = settled((arrays[..., :4] // 16).astype(np.uint8), has_weights=True, rgb_bands=[0, 1, 2])
+    assert settled(arrays, has_rgb_weights=True).std == estimated.std
+    assert settled(arrays[..., :1], has_rgb_weights=True).mean == [pytest.approx(np.mean(IMAGENET.mean))]
+    data = settled((arrays[..., :4] // 16).astype(np.uint8), has_rgb_weights=True, rgb_bands=[0, 1, 2])
     assert data.high[:3] == [255] * 3 and data.high[3] < 200
 
 
 @pytest.mark.parametrize(
     "keys", [{}, {"channels": [1, 2, 3], "rgb_bands": [3, 2, 1]}, {"channels": "rgb", "rgb_bands": [3, 2, 1]}]
 )
-@pytest.mark.parametrize("has_weights", [False, True])
-def test_other_images_change_neither_settled_nor_stored_keys(keys, has_weights):
-    first = settled(tiles(), has_weights, **keys)
+@pytest.mark.parametrize("has_rgb_weights", [False, True])
+def test_other_images_change_neither_settled_nor_stored_keys(keys, has_rgb_weights):
+    first = settled(tiles(), has_rgb_weights, **keys)
     brighter = 2 * tiles()
-    assert settled(brighter, has_weights, **keys).high != first.high
-    assert settled(brighter, has_weights, stored=vars(first), **keys) == first
-    assert settled(brighter, has_weights, **vars(first)) == first
+    assert settled(brighter, has_rgb_weights, **keys).high != first.high
+    assert settled(brighter, has_rgb_weights, stored=vars(first), **keys) == first
+    assert settled(brighter, has_rgb_weights, **vars(first)) == first
 
 
 def test_ordinary_images_stay_rgb_unless_a_key_asks_for_more():
