@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from sslrun.adapt.anchor import attach_anchor
 from sslrun.adapt.config import AdaptConfig
+from sslrun.adapt.first_layer import trained_first_weights
 from sslrun.adapt.freezing import choose_what_trains, trained_blocks
 from sslrun.methods.base import Method
 from sslrun.models.backbone import Backbone
@@ -35,9 +36,13 @@ def adapted_treatments(config: AdaptConfig, method: Method, treatments: dict[str
     if not config.enabled:
         return treatments
     start = _head_warmup_fraction(config, method)
+    first = trained_first_weights(method)
     adapted = {}
     for name, treatment in treatments.items():
-        if name.startswith(_BACKBONE):
+        if name in first and config.first_layer_lr_factor is not None:
+            # Layer-wise decay would all but stop it, and MoCo v3's `optim.patch_lr_factor` altogether.
+            adapted[name] = treatment._replace(start_fraction=start, lr_factor=config.first_layer_lr_factor)
+        elif name.startswith(_BACKBONE):
             adapted[name] = treatment._replace(start_fraction=start)
         else:
             adapted[name] = treatment._replace(lr_factor=treatment.lr_factor * config.head_lr_factor)

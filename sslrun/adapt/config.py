@@ -28,6 +28,12 @@ class AdaptConfig(Section):
         "backbone with another number of channels.",
         None,
     )
+    first_layer_lr_factor: float | None = setting(
+        "With `adapt.first_layer`, its filters get the learning rate multiplied by this factor and by no other; null "
+        "takes one in proportion to the size of their weights.",
+        None,
+        at_least=0,
+    )
     rank: int = setting("LoRA adds a product of two matrices of this rank to each weight.", 8, at_least=1)
     alpha: float = setting("LoRA's product is multiplied by this value over `adapt.rank`.", 16.0, above=0)
     head_warmup_fraction: float = setting(

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from sslrun.adapt.config import AdaptConfig
+from sslrun.adapt.first_layer import let_train, required_first_layers
 from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
-from sslrun.models.first_layer import first_layers
 from sslrun.models.lora import add_adapter, takes_adapter
 from sslrun.models.sync_batchnorm import batch_norms, freeze_statistics
 from sslrun.models.vit import VisionTransformer
@@ -35,7 +35,7 @@ def trained_blocks(config: AdaptConfig, backbone: Backbone) -> int:
 def choose_what_trains(config: AdaptConfig, backbone: Backbone, image_size: int) -> None:
     """Freeze the backbone's other tensors. Autograd then keeps nothing of the layers before the first that trains."""
     blocks = backbone.units()[-trained_blocks(config, backbone) :]
-    first = _first_layers(backbone, image_size) if config.first_layer else []
+    first = required_first_layers(backbone, image_size) if config.first_layer else []
     if config.name == "last_blocks":
         # What follows the blocks, such as the last norm, trains with them.
         for weight in _weights_before(blocks, backbone, image_size):
@@ -49,20 +49,11 @@ def choose_what_trains(config: AdaptConfig, backbone: Backbone, image_size: int)
                 # Unless it has a hook, it reads its layers' weights directly in eval mode, and skips their adapters.
                 module.register_forward_pre_hook(lambda *_: None)
     for layer in first:
-        layer.weight.requires_grad_(True)
+        let_train(layer)
     for norm in batch_norms(backbone):
         trains = any(weight.requires_grad for weight in norm.parameters())
         if not (trains and config.update_batch_norm):
             freeze_statistics(norm)
-
-
-def _first_layers(backbone: Backbone, image_size: int) -> list[nn.Conv2d]:
-    layers = first_layers(backbone, image_size)
-    if not layers:
-        raise UserError(
-            "adapt.first_layer=true, and the backbone begins with no convolution of the images.\nUse adapt=full."
-        )
-    return layers
 
 
 def _weights_before(blocks: list[nn.Module], backbone: Backbone, image_size: int) -> list[torch.Tensor]:

@@ -68,7 +68,7 @@ def _which_values(pixel_format: PixelFormat) -> str:
     if pixel_format.window is None:
         return "They are unscaled. DICOM values are those after the modality LUT and any MONOCHROME1 inversion."
     window = "the file's window" if pixel_format.window == "file" else f"the window {list(pixel_format.window)}"
-    return f"They are DICOM values after the modality LUT, {window} and any MONOCHROME1 inversion."
+    return f"They are DICOM values after the modality LUT, {window} and any MONOCHROME1 inversion, from 0 to 1."
 
 
 def _choosing(pixel_format: PixelFormat) -> str:

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from sslrun.data.config import DataConfig
+from sslrun.data.images.arrays import ArrayPicture
 from sslrun.data.images.decode import ImageFile, to_rgb
 from sslrun.data.images.pixel_format import PixelFormat, in_words
 from sslrun.data.sampler import Samples
@@ -18,7 +19,7 @@ from sslrun.data.views.crops import Cropper, center_box
 from sslrun.errors import UserError
 from sslrun.models.config import RGB
 
-_Input = Image.Image | np.ndarray | Tensor | str | os.PathLike
+_Input = Image.Image | np.ndarray | Tensor | str | bytes | os.PathLike
 
 
 @dataclass
@@ -56,8 +57,10 @@ class Preprocessing:
         """Return the network's input [channels, size, size], as validation and `embed` make it."""
         self.require_known_scaling()
         first = Samples(np.zeros(1, np.int64), np.zeros(1, np.uint64))
-        source = _OneImage(image, as_rgb=self.pixel_format is None)
+        source = _OneImage(image, self.pixel_format)
         crops = Cropper(source, self.size, views=None, replace=False, pixel_format=self.pixel_format)(first)
+        if crops.skipped and isinstance(image, np.ndarray | Tensor):
+            raise UserError(f"The argument of preprocess has the shape {list(image.shape)}, and {crops.skipped[0]}.")
         if crops.skipped:
             raise UnreadableImage(f"{source.name(0)}: {crops.skipped[0]}")
         pixels = crops.views[0][0]
@@ -75,22 +78,28 @@ class Preprocessing:
 
 
 class _OneImage(Source):
-    def __init__(self, image: _Input, as_rgb: bool) -> None:
+    def __init__(self, image: _Input, pixel_format: PixelFormat | None) -> None:
         super().__init__(np.array([NO_LABEL]), [])
         self._image = image
-        self._as_rgb = as_rgb
+        self._format = pixel_format
 
     def name(self, index: int) -> str:
-        if isinstance(self._image, np.ndarray | Tensor):
-            return f"the {type(self._image).__name__} of shape {list(self._image.shape)}"
-        return str(self._image)
+        return "the given bytes" if isinstance(self._image, bytes) else str(self._image)
 
     def open(self, index: int) -> Picture:
-        if isinstance(self._image, Image.Image) and self._as_rgb:
+        if isinstance(self._image, Image.Image) and self._format is None:
             return Decoded({1: to_rgb(ImageOps.exif_transpose(self._image))})
-        if isinstance(self._image, str | bytes | os.PathLike):
-            return ImageFile(os.fspath(self._image))
+        if isinstance(self._image, bytes) and os.path.exists(self._image):  # A path, and not a file's content.
+            return ImageFile(os.fsdecode(self._image))
+        if isinstance(self._image, np.ndarray) and self._has_its_bands_last(self._image):
+            return ArrayPicture(self._image)
         try:
             return Item((self._image,)).picture()
         except WrongItem as error:
             raise UserError(f"The argument of preprocess {error}") from None
+
+    def _has_its_bands_last(self, array: np.ndarray) -> bool:
+        """Return whether the number of bands tells the axes, which `Item` has to guess from the shape alone."""
+        if self._format is None or array.dtype.kind not in "uif" or not array.size:
+            return False
+        return array.shape[2:] == (self._format.band_count,)

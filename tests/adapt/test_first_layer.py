@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from sslrun.adapt.adaptation import adapted_method
 from sslrun.commands.train.backbone import starting_backbone
@@ -17,7 +18,9 @@ from tests.support.bands import write_tile_splits
 from tests.support.commands import checkpoints, difference, refused, train
 from tests.support.methods import full
 from tests.support.objects import config_of, started_learner, steps_of
-from tests.support.starts import start
+from tests.support.starts import start, tensors_of
+
+FIRST = {"vit": "patch_embed.proj.weight", "convnet": "layers.0.conv.weight"}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +39,7 @@ def test_the_first_layer_learns_the_new_bands_and_the_rest_stays_frozen(bands, n
     learner, steps = started_learner(config, 4)
     for step in steps:
         learner.step(*step)
-    first = {"vit": "patch_embed.proj.weight", "convnet": "layers.0.conv.weight"}[network]
+    first = FIRST[network]
     assert not before[first][:, [0, 4]].any()
     for backbone in (learner.method.backbone, learner.method.teacher["backbone"]):
         assert backbone.state_dict()[first][:, [0, 4]].all()
@@ -51,6 +54,21 @@ def test_it_stays_frozen_for_three_bands_or_when_told(bands):
     assert planned(*keys).adapt.first_layer
     assert not planned(*keys, "data.channels=[1,2,3]").adapt.first_layer
     assert not planned(*keys, "adapt.first_layer=false").adapt.first_layer
+
+
+def test_its_rate_follows_the_size_of_its_weights_and_no_other_factor(bands):
+    keys = [*bands, *start("vit"), *SCHEDULE, "adapt=full", "optim.patch_lr_factor=0", "adapt.head_warmup_fraction=0"]
+    tensors = tensors_of("vit")
+    factors = []
+    for scale in (0.01, 0.1):
+        save_file(tensors | {FIRST["vit"]: scale * tensors[FIRST["vit"]]}, "vit.safetensors")
+        factors.append(planned(*keys).adapt.first_layer_lr_factor)
+    assert factors[1] == pytest.approx(10 * factors[0]) and factors[1] < 1
+    learner, steps = started_learner(planned(*keys, "adapt.first_layer_lr_factor=0.25", "optim.warmup_fraction=0"), 1)
+    learner.step(*steps[0])
+    # Adam's first step moves a weight by the rate.
+    new_filters = learner.method.backbone.state_dict()[FIRST["vit"]][:, [0, 4]]
+    assert new_filters.abs().median() == pytest.approx(0.25 * 0.01, rel=1e-3)
 
 
 @pytest.mark.parametrize("network", ["vit", "convnet"])

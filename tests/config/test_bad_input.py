@@ -20,7 +20,7 @@ CASES = {
     "sede=3": "Did you mean seed?",
     "loss.temprature=1": "Did you mean loss.temperature?",
     "++loss.temprature=1": "Did you mean loss.temperature?",
-    "model=resnet18 model.width=3": "The keys of model are: name, weights, stem",
+    "model=resnet18 model.width=3": "The keys of model are: name, weights, in_channels, rgb_channels, stem",
     "model=resnet19": "Did you mean resnet18?",
     "modle=resnet18": "Did you mean model?",
     "loss=SimCLR": "Did you mean simclr?",

@@ -55,7 +55,7 @@ class Own(Wrapped):
 
 
 def test_a_users_backbone_takes_the_channels_or_is_refused(bands):
-    keys = [*bands, f"model.name={__name__}.Own"]
+    keys = [*bands, f"model.name={__name__}.Own", "~model.width"]
     assert assert_every_channel_is_learnt_from(*keys) == 5
     with pytest.raises(UserError, match=r"(?s)takes 3 channels, and the images give it 5.*config\.in_channels"):
-        make_plan(config_of(*keys, "+model.follows=false"), world_size=1)
+        make_plan(config_of(*keys, "model.follows=false"), world_size=1)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from sslrun.adapt.config import AdaptConfig
+from sslrun.adapt.first_layer import with_settled_first_layer
 from sslrun.checkpoint.manifest import Manifest
 from sslrun.config.schema import Config
 from sslrun.data.config import DataConfig
@@ -42,8 +43,9 @@ def with_settled_model(config: Config, previous: Manifest | None) -> Config:
     stored = previous["config"]["model"]
     open_keys = [key for key, value in FOLLOWING_KEYS.items() if getattr(config.model, key, ...) == value]
     keys = {f"model.{key}": stored[key] for key in open_keys if key in stored}
-    if config.adapt.first_layer is None:
-        keys["adapt.first_layer"] = previous["config"].get("adapt", {}).get("first_layer")
+    for key in ("first_layer", "first_layer_lr_factor"):
+        if getattr(config.adapt, key) is None:
+            keys[f"adapt.{key}"] = previous["config"].get("adapt", {}).get(key)
     return config.with_keys(keys)
 
 
@@ -126,11 +128,9 @@ def _as_on_first_rank(config: Config) -> Config:
 
     def load() -> dict[str, Any]:
         weights = read_weights(config.model, config.data.size)
-        backbone_with(weights, config.model, config.data.size)  # It refuses weights that do not fit.
+        backbone, _ = backbone_with(weights, config.model, config.data.size)  # It refuses weights that do not fit.
         model = following_weights(config.model, weights.tensors)
-        adapt = config.adapt
-        if adapt.enabled and adapt.first_layer is None and weights.has_new_channels:
-            adapt = frozen_copy(adapt, first_layer=True)
+        adapt = with_settled_first_layer(config.adapt, backbone, config.data.size, weights.has_new_channels)
         return {
             "model": dataclasses.asdict(model) if model.name in MODEL_CONFIGS else None,
             "size": config.data.size,
