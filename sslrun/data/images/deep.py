@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from sslrun.data.images.pillow import open_image, to_rgb
-from sslrun.data.images.raster import Raster
+from sslrun.data.images.raster import Raster, without_log
 from sslrun.data.images.stored import InMemory, Stored, whole
 from sslrun.data.source import Bands, Region, Window, cut
 
@@ -32,6 +32,7 @@ class WholeImage(Raster):
     def bands(self) -> Bands:
         return self._bands
 
+    @without_log("imagecodecs")
     def values(self, box: Region, window: Window) -> np.ndarray:
         samples = np.atleast_3d(self._decode(whole(self._stored)))
         if samples.shape[:2] != self.size[::-1] or samples.shape[2] < self._bands.count:

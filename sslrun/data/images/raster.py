@@ -1,8 +1,12 @@
 """Defines what the reader of a format with deep or many bands gives, and what those readers share."""
 
 import abc
+import contextlib
 import itertools
+import logging
 import math
+import threading
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -51,6 +55,22 @@ class Raster(abc.ABC):
     @property
     def whole_box(self) -> Region:
         return (0, 0, self.size[1], self.size[0])
+
+
+@contextlib.contextmanager
+def without_log(library: str) -> Iterator[None]:
+    """Drop what a library logs from this thread. What matters is raised."""
+    thread = threading.get_ident()
+
+    def from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger = logging.getLogger(library)
+    logger.addFilter(from_another_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(from_another_thread)
 
 
 def require_within_limit(height: int, width: int, count: int) -> None:

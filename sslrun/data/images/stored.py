@@ -7,8 +7,12 @@ import time
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
+from sslrun.data.images.signatures import START_BYTES, format_of
+
 LARGE_FILE = 2**22
-"""A file above this size stays on the disk until its header has been judged, and a crop may read only part of it."""
+"""A file above this size stays on the disk if its format lets a crop read only part of it."""
+_VERY_LARGE_FILE = 2**26
+"""A file above this size stays on the disk until its header has been judged."""
 
 _RETRY_PAUSES_S = (0.1, 1, 5)
 _LASTING_ERRORS = (
@@ -97,8 +101,15 @@ def stored_file(path: str) -> Stored:
     with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         size = os.fstat(file.fileno()).st_size
         if size > LARGE_FILE:
-            return OnDisk(path, 0, size)
+            return large_file(path, 0, size)
         return InMemory(file.readall() or b"")
+
+
+def large_file(path: str, offset: int, size: int) -> Stored:
+    on_disk = OnDisk(path, offset, size)
+    if size > _VERY_LARGE_FILE or format_of(on_disk.read(0, START_BYTES)) in ("TIFF", "NPY", "DICOM"):
+        return on_disk
+    return InMemory(whole(on_disk))
 
 
 def whole(stored: Stored) -> bytes:

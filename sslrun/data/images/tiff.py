@@ -1,12 +1,8 @@
 """Reads TIFF files. Pillow misreads or refuses many deep ones, and drops further channels in silence."""
 
-import contextlib
 import functools
-import logging
 import math
 import re
-import threading
-from collections.abc import Iterator
 
 import numpy as np
 import tifffile
@@ -18,6 +14,7 @@ from sslrun.data.images.raster import (
     bands_come_first,
     number_type,
     scaled,
+    without_log,
 )
 from sslrun.data.images.stored import Stored
 from sslrun.data.images.tiff_values import Page, declared_nodata, page_values
@@ -28,26 +25,10 @@ _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _UNKNOWN_TO_PILLOW = (COMPRESSION.LERC, COMPRESSION.WEBP, COMPRESSION.PNG, COMPRESSION.JPEG2000, COMPRESSION.JPEGXL)
 
 
-@contextlib.contextmanager
-def _without_tifffile_log() -> Iterator[None]:
-    """Drop what tifffile logs from this thread. What matters is raised."""
-    thread = threading.get_ident()
-
-    def from_another_thread(record: logging.LogRecord) -> bool:
-        return record.thread != thread
-
-    logger = logging.getLogger("tifffile")
-    logger.addFilter(from_another_thread)
-    try:
-        yield
-    finally:
-        logger.removeFilter(from_another_thread)
-
-
 class Tiff(Raster):
     """The bands of a TIFF file are the samples of its first page, or else its pages."""
 
-    @_without_tifffile_log()
+    @without_log("tifffile")
     def __init__(self, stored: Stored) -> None:
         self._stored = stored
         self._tiff = tifffile.TiffFile(stored.open())
@@ -70,7 +51,7 @@ class Tiff(Raster):
         self.suits_pillow = self._is_picture and self._pillow_reads_it()
 
     @functools.cached_property
-    @_without_tifffile_log()
+    @without_log("tifffile")
     def bands(self) -> Bands:
         page = self._page
         eight_bits = self._bits <= 8 and page.sampleformat == SAMPLEFORMAT.UINT
@@ -93,7 +74,7 @@ class Tiff(Raster):
         as_stored = page.photometric in _COLORS and page.bitspersample == 8 and not set(page.extrasamples) & {*_ALPHAS}
         return not as_stored
 
-    @_without_tifffile_log()
+    @without_log("tifffile")
     def values(self, box: Region, window: Window) -> np.ndarray:
         page = self._page
         if self._stack is not None and not self.reads_boxes:
@@ -110,7 +91,7 @@ class Tiff(Raster):
             return self.bands.white - values
         return values
 
-    @_without_tifffile_log()
+    @without_log("tifffile")
     def pixels(self) -> np.ndarray:
         if not self._is_picture:
             return super().pixels()

@@ -4,7 +4,7 @@ import os
 import zlib
 
 from sslrun.data.images.decode import EncodedImage, ImageFile, blaming_the_file
-from sslrun.data.images.stored import LARGE_FILE, OnDisk, retried
+from sslrun.data.images.stored import LARGE_FILE, large_file, retried
 from sslrun.data.index.index import Index
 from sslrun.data.source import Picture, Source
 
@@ -42,7 +42,8 @@ class ShardSource(FileSource):
         if size <= LARGE_FILE:
             return EncodedImage(self._read(shard, offset, size, stamp))
         self._read(shard, offset, 0, stamp)
-        return EncodedImage(OnDisk(self._shards[shard], offset, size))
+        with blaming_the_file():
+            return EncodedImage(large_file(self._shards[shard], offset, size))
 
     def content(self, index: int) -> bytes:
         shard, offset, size, stamp = self._members[index].item()

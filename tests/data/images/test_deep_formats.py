@@ -19,7 +19,7 @@ from tests.support.images import texture
 PIXELS = texture(24, 40)
 
 
-def test_the_deep_files_of_the_png_suite_equal_pypng(real_images):
+def test_the_deep_files_of_the_png_suite_equal_pypng(real_images, caplog, capfd):
     deep = 0
     for path in sorted(real_images("formats.tar").glob("*/png/*.png")):
         width, height, rows, info = png.Reader(bytes=path.read_bytes()).read()
@@ -33,7 +33,7 @@ def test_the_deep_files_of_the_png_suite_equal_pypng(real_images):
             assert_reads_as(path, stored[..., : picture.bands.count])
         else:
             assert (picture.values() == picture.pixels()).all()
-    assert deep == 33
+    assert deep == 33 and not caplog.text and not capfd.readouterr().err
 
 
 @pytest.mark.parametrize("planes", [1, 2, 3, 4])
