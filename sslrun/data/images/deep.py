@@ -120,7 +120,9 @@ def jpeg_2000(stored: Stored) -> Raster | None:
     def decode(content: bytes) -> np.ndarray:
         return imagecodecs.jpeg2k_decode(content, planar=False, numthreads=1)
 
-    return WholeImage(stored, (right - left, bottom - top), _integers(max(1, count - alphas), bits, signed), decode)
+    raster = WholeImage(stored, (right - left, bottom - top), _integers(max(1, count - alphas), bits, signed), decode)
+    raster.suits_pillow = count <= 4 and count - alphas in (1, 3)
+    return raster
 
 
 def _jp2_header(file: BinaryIO) -> bytes:

@@ -67,7 +67,10 @@ def test_jpeg_2000_as_gdal_writes_it(name, dtype, count):
         name, "w", "JP2OpenJPEG", 50, 40, count, dtype=values.dtype, reversible=True, quality=100
     ) as file:
         file.write(values.transpose(2, 0, 1))
-    assert not assert_reads_as(name, values).bands.ordinary
+    picture = assert_reads_as(name, values)
+    assert not picture.bands.ordinary
+    if dtype == "u2" and count <= 3:
+        assert np.abs(picture.pixels() - values / 257).max() <= 1.5
 
 
 @pytest.mark.parametrize("name", ["a.jp2", "a.j2k", "a.avif", "a.tga"])
