@@ -120,9 +120,8 @@ def jpeg_2000(stored: Stored) -> Raster | None:
     def decode(content: bytes) -> np.ndarray:
         return imagecodecs.jpeg2k_decode(content, planar=False, numthreads=1)
 
-    raster = WholeImage(stored, (right - left, bottom - top), _integers(max(1, count - alphas), bits, signed), decode)
-    raster.suits_pillow = count <= 4 and count - alphas in (1, 3)
-    return raster
+    # Pillow does not make the 8-bit picture either, since it turns the brightest values of deep colour black.
+    return WholeImage(stored, (right - left, bottom - top), _integers(max(1, count - alphas), bits, signed), decode)
 
 
 def _jp2_header(file: BinaryIO) -> bytes:

@@ -35,6 +35,8 @@ class Npy(Raster):
         file = stored.open()
         shape, self._fortran_order, self._dtype = image_header(file)
         self._offset = file.tell()
+        self._layout: tuple[int, ...]
+        """This is the shape as [planes, height, width, samples]."""
         if len(shape) == 2:
             self._layout = (1, *shape, 1)
         elif bands_come_first(shape):

@@ -15,7 +15,7 @@ Page = tifffile.TiffPage | tifffile.TiffFrame
 
 def page_values(stored: Stored, page: Page, box: Region) -> np.ndarray:
     """Return all samples of the box as they are stored, [height, width, samples]."""
-    layout = page.keyframe
+    layout = _layout(page)
     planes, _, height, width, samples = layout.shaped
     if layout.is_final and _segments_are_joined(page):
         assert layout.dtype is not None
@@ -36,6 +36,12 @@ def declared_nodata(page: tifffile.TiffPage) -> float | None:
     return value
 
 
+def _layout(page: Page) -> tifffile.TiffPage:
+    """Return the page whose tags describe this one. Of a stack's later pages, tifffile reads only the offsets."""
+    assert page.keyframe is not None
+    return page.keyframe
+
+
 def _segments_are_joined(page: Page) -> bool:
     """Return whether the strips follow each other. tifffile checks that only for the first page of a stack."""
     ends = [offset + count for offset, count in zip(page.dataoffsets, page.databytecounts, strict=False)]
@@ -43,7 +49,7 @@ def _segments_are_joined(page: Page) -> bool:
 
 
 def _from_segments(stored: Stored, page: Page, box: Region) -> np.ndarray:
-    layout = page.keyframe
+    layout = _layout(page)
     planes, _, all_rows, all_columns, samples = layout.shaped
     top, left, height, width = box
     tall = layout.tilelength if layout.is_tiled else layout.rowsperstrip
@@ -76,7 +82,8 @@ def _decoded(stored: Stored, page: Page, index: int) -> np.ndarray | None:
     data = stored.read(offset, count)
     if len(data) < count:
         raise ValueError("the file is cut short")
-    return page.keyframe.decode(data, index, jpegtables=page.jpegtables, jpegheader=page.keyframe.jpegheader)[0]
+    layout = _layout(page)
+    return layout.decode(data, index, jpegtables=page.jpegtables, jpegheader=layout.jpegheader)[0]
 
 
 def _overlap(box_start: int, box_length: int, start: int, length: int) -> tuple[slice, slice]:

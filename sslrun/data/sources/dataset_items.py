@@ -22,7 +22,7 @@ ACCEPTED = (
     "A label is a whole number, a string or None."
 )
 
-_READ_AS_FILES = ("JPEG", "MPO", "PNG", "TIFF", "PPM", "AVIF", "JPEG2000")
+_READ_AS_FILES = ("JPEG", "MPO", "PNG", "TIFF", "PPM", "AVIF")
 """For these formats, sslrun's reading of a file can give other pixels than Pillow's."""
 
 
