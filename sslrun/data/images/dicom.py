@@ -128,7 +128,7 @@ class Dicom(Raster):
         import pydicom
 
         syntax = self._header.file_meta.TransferSyntaxUID
-        _require_codec(syntax)
+        _require_codec(syntax, self._header.get("BitsStored"))
         # From a file, pydicom reads only the one frame. But it cannot seek in a file that is deflated as a whole.
         source = self._read(pixels=True) if syntax.is_deflated else self._stored.open()
         values = pydicom.pixels.pixel_array(source, index=self._frame, transfer_syntax_uid=syntax)
@@ -155,7 +155,7 @@ def _pixel_description() -> list[int]:
     return [tag for tag in pydicom.datadict.DicomDictionary if tag >> 16 == _IMAGE_PIXEL_GROUP]
 
 
-def _require_codec(syntax: Any) -> None:
+def _require_codec(syntax: Any, bits: int | None) -> None:
     import pydicom
 
     if syntax not in pydicom.uid.AllTransferSyntaxes:
@@ -164,7 +164,9 @@ def _require_codec(syntax: Any) -> None:
         decoder = pydicom.pixels.get_decoder(syntax)
     except NotImplementedError:
         raise _Refusal(f"pydicom has no decoder for {syntax.name}") from None
-    if decoder.is_available:
+    # Of JPEG's extended process, Pillow and GDCM decode only 8 bits.
+    lacks_depth = syntax == pydicom.uid.JPEGExtended12Bit and bits != 8 and "pylibjpeg" not in decoder.available_plugins
+    if decoder.is_available and not lacks_depth:
         return
     package = "pylibjpeg pylibjpeg-libjpeg"
     if syntax in pydicom.uid.JPEGLSTransferSyntaxes:

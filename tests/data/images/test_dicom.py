@@ -154,20 +154,24 @@ def test_a_missing_package_is_named():
     dataset = dicom(STORED, bits=12)
     dataset.compress(uid.JPEGLSLossless)
     save_dicom("a.dcm", dataset)
+    dataset.file_meta.TransferSyntaxUID = uid.JPEGExtended12Bit
+    save_dicom("b.dcm", dataset)
     script = """
 import sys
 from sslrun.data.images.decode import ImageFile, UnreadableImage
 sys.modules.update(dict.fromkeys(["pydicom", "jpeg_ls", "pylibjpeg", "gdcm"]))
-for _ in range(2):
+for name in ("a.dcm", "a.dcm", "b.dcm"):
     try:
-        ImageFile("a.dcm").values()
+        ImageFile(name).values()
     except UnreadableImage as error:
         print(error)
-    del sys.modules["pydicom"]
+    if sys.modules["pydicom"] is None:
+        del sys.modules["pydicom"]
 """
     said = subprocess.run([sys.executable, "-c", script], env=with_sslrun(), capture_output=True, text=True, check=True)
-    without_pydicom, without_codec = said.stdout.splitlines()
+    without_pydicom, without_codec, without_depth = said.stdout.splitlines()
     assert "sslrun[dicom]" in without_pydicom and without_codec.endswith("pip install pyjpegls")
+    assert without_depth.endswith("pylibjpeg-libjpeg")
 
 
 def names_the_patient(text):
