@@ -15,6 +15,7 @@ from sslrun.methods.parts.correlation import off_diagonal_squares
 from sslrun.methods.parts.dino_head import SelfDistillationConfig, dino_head
 from sslrun.methods.parts.draws import step_generator, to_device
 from sslrun.methods.parts.ema_teacher import Teacher
+from sslrun.methods.parts.frozen_teacher import FrozenTeacher, TeacherOutputs
 from sslrun.methods.parts.masks import blockwise_patch_order, random_patch_order
 from sslrun.methods.parts.queue import Queue, fit_queue
 from sslrun.methods.parts.sinkhorn import (
@@ -38,6 +39,7 @@ __all__ = [
     "NO_LABEL",
     "Backbone",
     "Batch",
+    "FrozenTeacher",
     "Method",
     "MethodConfig",
     "ModelConfig",
@@ -51,6 +53,7 @@ __all__ = [
     "SelfDistillationConfig",
     "Source",
     "Teacher",
+    "TeacherOutputs",
     "TemperedScores",
     "TransformerBlock",
     "UserError",

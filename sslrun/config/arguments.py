@@ -119,11 +119,11 @@ def _quoted(value: str) -> str:
 
 
 def as_addition(override: str) -> str:
-    """Let an override add a key of `model` or `loss`.
+    """Let an override add a key of `model`, `loss` or `teacher`.
 
     Hydra knows only the keys in a user's YAML. The dataclass knows all, and refuses the others later.
     """
-    if re.match(r"(model|loss)\.[\w.]+=", override):
+    if re.match(r"(model|loss|teacher)\.[\w.]+=", override):
         return f"++{override}"
     return override
 

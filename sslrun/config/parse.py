@@ -3,15 +3,16 @@
 import dataclasses
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sslrun.config.schema import PATH_KEYS, Config
 from sslrun.config.validate import UnknownKey, checked, fill
 from sslrun.errors import UserError
 from sslrun.models.config import HUB_PREFIX, PRETRAINED, ModelConfig
-from sslrun.models.registry import model_schema
+from sslrun.models.registry import MODEL_CONFIGS, model_schema
 from sslrun.settings import rules_of
+from sslrun.teacher.config import TeacherConfig
 
 SECTIONS: dict[str, Any] = {
     name: hint for name, hint in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(hint)
@@ -38,6 +39,8 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     # The method comes last, because finding its schema imports torch.
     for name in sorted(SECTIONS, key=lambda name: name == "loss"):
         section = values.get(name, {})
+        if name == "teacher":
+            section = _with_model_keys_apart(section)
         try:
             sections[name] = fill(_schema(name, section), section, name, common_keys())
         except UnknownKey:
@@ -53,6 +56,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     config.data.check()
     config.adapt.check(has_weights=bool(config.model.weights))
     config.distributed.check()
+    _check_teacher(config)
     return config.with_keys({"optim.lr": config.optim.peak_lr(config.train.batch_size)})
 
 
@@ -68,16 +72,40 @@ def _schema(section: str, values: Any) -> type:
     return model_schema(name)
 
 
+def _with_model_keys_apart(teacher: Any) -> Any:
+    """Return the `teacher` section with the keys that it shares with `model` moved to `teacher.model`."""
+    if not isinstance(teacher, Mapping) or not isinstance(teacher.get("model") or {}, Mapping):
+        return teacher  # `fill` refuses it.
+    own_names = [field.name for field in dataclasses.fields(TeacherConfig)]
+    own = {name: value for name, value in teacher.items() if name in own_names}
+    model = dict(teacher.get("model") or {}) | {name: value for name, value in teacher.items() if name not in own}
+    schemas: Iterable[type] = MODEL_CONFIGS.values()
+    if "name" in model:
+        schemas = [model_schema(str(model["name"]))]
+    known = dict.fromkeys([*own_names, *(field.name for schema in schemas for field in dataclasses.fields(schema))])
+    for name in model:
+        if name not in known:
+            raise UnknownKey(f"teacher.{name}", [f"teacher.{other}" for other in known])
+    return own | {"model": model or None}
+
+
+def _check_teacher(config: Config) -> None:
+    from sslrun.methods.registry import method_class
+
+    config.teacher.check(config.loss.name, method_class(config.loss.name).needs_teacher)
+
+
 def _make_paths_absolute(config: Config) -> None:
     for key in PATH_KEYS:
         section, name = key.split(".")
         setattr(getattr(config, section), name, absolute_path(key, getattr(getattr(config, section), name)))
     make_weights_absolute(config.model)
+    make_weights_absolute(config.teacher, "teacher.weights")
 
 
-def make_weights_absolute(model: ModelConfig) -> None:
-    if model.weights != PRETRAINED and not str(model.weights).startswith(HUB_PREFIX):
-        model.weights = absolute_path("model.weights", model.weights)
+def make_weights_absolute(section: ModelConfig | TeacherConfig, key: str = "model.weights") -> None:
+    if section.weights != PRETRAINED and not str(section.weights).startswith(HUB_PREFIX):
+        section.weights = absolute_path(key, section.weights)
 
 
 def absolute_path(key: str, path: str | None) -> str | None:

@@ -21,6 +21,7 @@ from sslrun.monitor.trackers.destinations import without_credentials
 from sslrun.optim.config import OptimConfig
 from sslrun.run_folder import RunConfig
 from sslrun.settings import Rules, Section, frozen_copy, rules_of, setting
+from sslrun.teacher.config import TeacherConfig
 from sslrun.training.config import TrainConfig
 
 Values = dict[str, Any]
@@ -36,6 +37,7 @@ class Config(Section):
     loss: MethodConfig
     optim: OptimConfig
     adapt: AdaptConfig
+    teacher: TeacherConfig
     train: TrainConfig
     eval: EvalConfig
     monitor: MonitorConfig

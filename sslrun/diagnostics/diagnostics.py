@@ -19,6 +19,7 @@ from sslrun.diagnostics.judge import FEATURES, Judge
 from sslrun.diagnostics.leave_one_out import LeaveOneOut
 from sslrun.diagnostics.online_probe import OnlineProbe
 from sslrun.diagnostics.patch_features import MaskScorer, PatchSample, PatchSampler
+from sslrun.diagnostics.teacher_scores import TeacherScores
 from sslrun.diagnostics.validation import Validator
 from sslrun.evaluation.batches import BetweenBatches
 from sslrun.evaluation.config import EvalConfig
@@ -59,6 +60,7 @@ class Diagnostics:
     """Only rank 0 keeps its state up to date."""
     embedding: str | None
     """The alarm watches the method's output of this name, besides the features."""
+    teacher_scores: TeacherScores | None = None
 
     def __post_init__(self) -> None:
         self._signs = BackgroundSigns()
@@ -152,6 +154,8 @@ class Diagnostics:
             sample = self.feature_sampler(between_batches)
             if self.config.health:
                 findings.results[FEATURES] = self.feature_sampler.results(sample)
+        if self.teacher_scores:
+            findings.metrics |= self.teacher_scores(sample, between_batches)
         patches = None
         if self.patch_sampler:
             patches = self.patch_sampler()

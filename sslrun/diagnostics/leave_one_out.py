@@ -28,7 +28,7 @@ class LeaveOneOut:
         self.encoder = encoder
         self.images = FixedBatches(indices, config.batch_size, seed)
         self._config = config
-        self._loader = loader
+        self.loader = loader
         self._feature_dim = feature_dim
         self._conditions = conditions_of([(loader.source, indices)], config.k, config.temperature)
 
@@ -37,11 +37,11 @@ class LeaveOneOut:
         table = self.encoder.zeros(len(self.images.indices), self._feature_dim)
         with self.encoder.engine.evaluation():
             indices, (features,) = self.encoder.tables(
-                self._loader, self.images, between_batches, [table], lambda _, features: [features]
+                self.loader, self.images, between_batches, [table], lambda _, features: [features]
             )
         if comm.rank() > 0 or len(indices) < 2:
             return Findings()
-        labels = torch.from_numpy(self._loader.source.labels[indices]).to(features.device)
+        labels = torch.from_numpy(self.loader.source.labels[indices]).to(features.device)
         if not features.isfinite().all():
             return Findings({}, {TRAIN_KNN.key: ImageResults(indices, np.zeros(len(indices), bool), self._conditions)})
         predictions = leave_one_out_predictions(features, labels, self._config.k, self._config.temperature)

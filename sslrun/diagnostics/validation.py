@@ -49,8 +49,9 @@ class Validator:
         labelled = np.flatnonzero(train.source.labels != NO_LABEL)
         chosen = sample_of(len(labelled), config.bank_size, seed, Stream.BANK)
         self._bank = FixedBatches(labelled[chosen], config.batch_size, seed)
-        images = [(val.source, self._queries.indices), (train.source, self._bank.indices)]
-        self._conditions = conditions_of(images, config.k, config.temperature)
+        self.knn_images = [(val.source, self._queries.indices), (train.source, self._bank.indices)]
+        """The images that kNN classifies, and those that it compares them with."""
+        self._conditions = conditions_of(self.knn_images, config.k, config.temperature)
 
     @property
     def has_labels(self) -> bool:

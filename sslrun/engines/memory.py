@@ -21,13 +21,15 @@ class Footprint:
     checkpoint: int
     trainable_sizes: tuple[int, ...]
     """The number of elements in each trainable parameter."""
+    roundable: int = 0
+    """This much of `parameters` is a frozen teacher's that takes half the room, unless it is sharded."""
 
     def held(self, engine: str, config: DistributedConfig, ranks: int, on_gpu: bool) -> int:
         """Return the bytes on the device of the rank that holds the most, under `engine` with the keys of `config`."""
         if engine == "ddp":
-            return self._held_by_ddp(config, ranks)
+            return self._held_by_ddp(config, ranks) - self.roundable // 2
         if engine == "sharded_ddp":
-            return self._held_by_sharded_ddp(config, ranks)
+            return self._held_by_sharded_ddp(config, ranks) - self.roundable // 2
         return self._held_by_fsdp(config, ranks, on_gpu)
 
     @property

@@ -34,6 +34,8 @@ class Method(nn.Module, abc.ABC):
     min_views: ClassVar[int] = 2
     max_views: ClassVar[int | None] = None
     needs_vit: ClassVar[bool] = False
+    needs_teacher: ClassVar[bool] = False
+    """The constructor then takes a fourth argument: the `FrozenTeacher` of the `teacher` section."""
     evaluated: ClassVar[str] = "backbone"
     """The submodule that is validated, evaluated and exported."""
     embedding: ClassVar[str | None] = None
@@ -60,6 +62,11 @@ class Method(nn.Module, abc.ABC):
     def fit(cls, config: Any, source: Source) -> list[str]:
         """Settle the keys of `config` that depend on the training images, and return warnings."""
         return []
+
+    @classmethod
+    def uses_teacher_patches(cls, config: Any) -> bool:
+        """Return whether the frozen teacher has to give patch features too, which make up most of its cache."""
+        return False
 
     @abc.abstractmethod
     def encode(self, batch: Batch) -> Outputs:

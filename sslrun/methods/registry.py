@@ -6,6 +6,7 @@ from sslrun.methods.base import Method
 from sslrun.methods.byol import BYOL
 from sslrun.methods.dino import DINO
 from sslrun.methods.dinov2 import DINOv2
+from sslrun.methods.distill import Distill
 from sslrun.methods.lejepa import LeJEPA
 from sslrun.methods.mae import MAE
 from sslrun.methods.moco_v2 import MoCoV2
@@ -35,6 +36,7 @@ METHODS: dict[str, type[Method]] = {
     "lejepa": LeJEPA,
     "rotnet": RotNet,
     "supervised": Supervised,
+    "distill": Distill,
 }
 
 

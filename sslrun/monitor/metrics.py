@@ -1,5 +1,6 @@
 """The metrics that are printed or compared: each one's key, names, format and direction."""
 
+import dataclasses
 from dataclasses import dataclass
 
 
@@ -30,12 +31,19 @@ SPREAD = Metric("health/spread", "Spread", "spread", "{:.3f}")
 DIRECTIONS = Metric("health/directions", "Directions with 90% of the variance", "directions", "{:.0f}")
 DIRECTIONS_KEPT = Metric("health/directions_kept", "Directions kept", "directions kept", "{:.0%}")
 NEIGHBOURS_KEPT = Metric("health/neighbours_kept", "Neighbours kept", "neighbours kept", "{:.0%}")
+NEIGHBOURS_SHARED = Metric("teacher/neighbours_shared", "Neighbours shared with the teacher", "shared", "{:.0%}")
+OF_THE_TEACHER = {
+    KNN: dataclasses.replace(KNN, key="teacher/knn_top1"),
+    TRAIN_KNN: dataclasses.replace(TRAIN_KNN, key="teacher/train_knn_top1"),
+    MIOU: dataclasses.replace(MIOU, key="teacher/miou"),
+}
+"""A frozen teacher's own scores, by the student's metric."""
 OUTCOME = "verdict/outcome"
 """It is 1 if the network is better than at step 0, -1 if it is worse, and 0 without a measurable change."""
 
 VALIDATION_LINE = (VAL_LOSS, KNN, TRAIN_KNN, MIOU, VAL_PROBE, RANKME, SPREAD)
 """What the console shows after a validation."""
-VERDICT = (KNN, TRAIN_KNN, MIOU, VAL_PROBE, RANKME, SPREAD, DIRECTIONS)
+VERDICT = (KNN, TRAIN_KNN, MIOU, NEIGHBOURS_SHARED, VAL_PROBE, RANKME, SPREAD, DIRECTIONS)
 """What the closing lines of a run compare with step 0."""
 MAIN_CURVES = (TRAIN_LOSS, KNN, TRAIN_KNN, MIOU, VAL_PROBE, RANKME)
 """What TensorBoard shows first."""

@@ -10,6 +10,7 @@ from sslrun.checkpoint.tensors import TensorReader
 from sslrun.data.batch import Batch
 from sslrun.engines.base import Engine
 from sslrun.methods.base import Method, Outputs
+from sslrun.methods.parts.frozen_teacher import teacher_prefixes
 from sslrun.models.sync_batchnorm import average_statistics, running_statistics
 from sslrun.optim.build import apply_schedules, build_optimizer
 from sslrun.optim.config import OptimConfig
@@ -119,7 +120,10 @@ class Learner:
 
     def state(self) -> dict[str, TensorShard]:
         """Return this rank's live tensors, under their names in a checkpoint."""
-        tensor_shards = {f"model/{name}": tensor_shard for name, tensor_shard in self.engine.model_state().items()}
+        # A frozen teacher is read from its own weights again.
+        left_out = teacher_prefixes(self.method)
+        model = self.engine.model_state()
+        tensor_shards = {f"model/{name}": model[name] for name in model if not name.startswith(left_out)}
         for name, shard in self.engine.shards.items():
             for key, tensor in self.optimizer.state.get(shard, {}).items():
                 tensor_shards[f"optim/{self._optim.name}/{name}/{key}"] = self.engine.optimizer_state(name, tensor)

@@ -62,6 +62,7 @@ def test_every_option_composes_and_reads_back(choice):
     needed += ["data.dataset=cifar10"] if choice == "data=torchvision" else []
     needed += ["model.arch=resnet18"] if choice in ("model=timm", "model=torchvision") else []
     needed += ["model.weights=pretrained", "model=resnet18"] if choice.startswith("adapt=") else []
+    needed += ["teacher.weights=teacher.pth", "teacher.heads=2"] if choice == "loss=distill" else []
     config = compose_config(choice, *needed)
     assert parse_config(OmegaConf.to_container(OmegaConf.create(to_yaml(config.stored())), resolve=True)) == config
 

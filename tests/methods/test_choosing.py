@@ -9,7 +9,7 @@ import torch
 from sslrun.methods.registry import METHODS
 from tests.support.commands import SMALL, metrics, refused, train
 from tests.support.images import write_image
-from tests.support.methods import small
+from tests.support.methods import small, teacher_of
 from tests.support.objects import config_of, started_learner
 
 SHIPPED = [name for name in METHODS if name != "probe"]
@@ -17,7 +17,7 @@ SHIPPED = [name for name in METHODS if name != "probe"]
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_the_defaults_take_a_step_on_the_demo(name):
-    learner, [step] = started_learner(config_of(f"loss={name}", "train.batch_size=8"), 1)
+    learner, [step] = started_learner(config_of(f"loss={name}", *teacher_of(name), "train.batch_size=8"), 1)
     result = learner.step(*step)
     assert math.isfinite(result.loss) and learner.is_finite()
     features = result.outputs["features"]

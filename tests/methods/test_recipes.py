@@ -42,7 +42,7 @@ def shrink(config):
 )
 def test_a_recipe_takes_a_step(recipe, images):
     method = parts(recipe)[0]
-    heads = [override for override in small(method) if override.startswith("loss.")]
+    heads = [override for override in small(method) if override.startswith(("loss.", "teacher."))]
     config = config_of(f"recipe={recipe}", *images[1:], *heads, "train.batch_size=4")
     assert config.loss.name == method
     check_method(config)
@@ -68,7 +68,9 @@ def test_a_published_recipe_is_what_its_name_says_and_owes_nothing_to_the_size_d
 
 
 def test_every_method_has_a_recipe_for_imagenet_and_one_for_a_cpu():
-    assert {method for method, data, _ in map(parts, PUBLISHED) if data == "imagenet"} == set(METHODS) - {"probe"}
+    # No paper stands behind loss=distill, so it has no published recipe.
+    published = {method for method, data, _ in map(parts, PUBLISHED) if data == "imagenet"}
+    assert published == set(METHODS) - {"probe", "distill"}
     assert {method for method, _, model in map(parts, RECIPES) if model == "cpu"} == set(METHODS) - {"probe"}
 
 

@@ -6,6 +6,7 @@ import functools
 import pytest
 
 from sslrun.methods.registry import METHODS
+from tests.support.teachers import small_teacher
 
 _SMALL = {
     "hidden_dim": 16,
@@ -33,7 +34,11 @@ def small(method, vit=False):
     values = _SMALL | ({"batch_norm": "false"} if vit else {})
     keys = [field.name for field in dataclasses.fields(METHODS[method].Config) if field.name in values]
     model = SMALL_VIT if vit or METHODS[method].needs_vit else ["model.width=4"]
-    return [f"loss={method}", *(f"loss.{key}={values[key]}" for key in keys), *model]
+    return [f"loss={method}", *(f"loss.{key}={values[key]}" for key in keys), *model, *teacher_of(method)]
+
+
+def teacher_of(method):
+    return small_teacher() if METHODS[method].needs_teacher else []
 
 
 def for_every_method(options, always=ALWAYS, methods=None):

@@ -32,5 +32,5 @@ def tensors_of(network):
 def start(network, method="simclr"):
     """Write the weights into the working folder, and return the overrides that adapt them with a small method."""
     save_file(tensors_of(network), f"{network}.safetensors")
-    loss = [key for key in small(method, vit=True) if key.startswith("loss")]
+    loss = [key for key in small(method, vit=True) if key.startswith(("loss", "teacher"))]
     return [*loss, *NETWORKS[network], f"model.weights={network}.safetensors"]

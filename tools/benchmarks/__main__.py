@@ -18,11 +18,13 @@ BENCHMARKS = {
     "methods": "every method on CIFAR-10",
     "adapting": "published networks before and after they adapt to EuroSAT, CIFAR-10 and CamVid",
     "frozen": "the time and the memory that frozen blocks save in a step",
+    "distilling": "students of DINOv2-S on CIFAR-10, EuroSAT and CamVid",
+    "distilling_speed": "distillation with and without the teacher's cache, beside lightly-train",
 }
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1] not in BENCHMARKS:
-        sys.exit("\n".join([str(__doc__), "", *(f"  {name:11}{job}" for name, job in BENCHMARKS.items())]))
+        sys.exit("\n".join([str(__doc__), "", *(f"  {name:18}{job}" for name, job in BENCHMARKS.items())]))
     name = sys.argv.pop(1)
     sys.argv[0] = f"python -m tools.benchmarks {name}"
     importlib.import_module(f"tools.benchmarks.{name}").main()

@@ -40,15 +40,15 @@ def link_images(data: Path, folder: Path, held_out: bool) -> None:
         if held_out:
             val = train[::5]
             train = sorted(set(train) - set(val))
-        _link(train, folder / "eurosat/train" / source.name)
-        _link(val, folder / "eurosat/val" / source.name)
+        link(train, folder / "eurosat/train" / source.name)
+        link(val, folder / "eurosat/val" / source.name)
     for source in sorted(data.glob("cifar10/train/*")):
         train = sorted(source.iterdir())
         val = sorted((data / "cifar10/test" / source.name).iterdir())
         if held_out:
             val = train[_CIFAR_TRAIN_OF_A_CLASS:]
-        _link(train[:_CIFAR_TRAIN_OF_A_CLASS], folder / "cifar10/train" / source.name)
-        _link(val[:_CIFAR_VAL_OF_A_CLASS], folder / "cifar10/val" / source.name)
+        link(train[:_CIFAR_TRAIN_OF_A_CLASS], folder / "cifar10/train" / source.name)
+        link(val[:_CIFAR_VAL_OF_A_CLASS], folder / "cifar10/val" / source.name)
     for kind in ("images", "masks"):
         train = sorted(data.glob(f"camvid/train/{kind}/*"))
         val = sorted(data.glob(f"camvid/val/{kind}/*"))
@@ -56,11 +56,11 @@ def link_images(data: Path, folder: Path, held_out: bool) -> None:
             # Neighbouring frames look alike, so the slice is the end of one drive.
             val = train[-67:]
             train = train[:-67]
-        _link(train, folder / "camvid/train" / kind)
-        _link(val, folder / "camvid/val" / kind)
+        link(train, folder / "camvid/train" / kind)
+        link(val, folder / "camvid/val" / kind)
 
 
-def _link(files: Iterable[Path], folder: Path) -> None:
+def link(files: Iterable[Path], folder: Path) -> None:
     folder.mkdir(parents=True)
     for path in files:
         (folder / path.name).symlink_to(path.resolve())

@@ -21,6 +21,7 @@ from sslrun.runtime.hardware import cores
 from tools.benchmarks.report import print_machine, print_table
 
 _SCORER = "tools.benchmarks.feature_scores"
+_WITHOUT_TEACHER = [name for name, method in METHODS.items() if not method.needs_teacher]
 
 
 def measure(method: str, data: Path, out: Path, threads: int) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds train/ and test/, with class folders")
     parser.add_argument("--out", type=Path, default=Path("runs/methods"))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=_WITHOUT_TEACHER)
     parser.add_argument("--jobs", type=int, default=1, help="methods at a time")
     parser.add_argument("--threads", type=int, help="for each; by default they divide the cores")
     options = parser.parse_args()

@@ -12,18 +12,23 @@ from torch import nn
 from sslrun.engines.memory import Footprint
 from sslrun.models.backbone import units_of
 from sslrun.runtime import comm
+from sslrun.teacher.network import TeacherNetwork
 from sslrun.training.learner import Learner
 
 
 def measure_footprint(learner: Learner) -> Footprint:
     """Return the sizes of the whole method's state. All ranks call this together, after a step."""
-    itemsize = learner.engine.precision.dtype.itemsize
+    precision = learner.engine.precision
+    itemsize = precision.dtype.itemsize
     parameters = itemsize * _elements(learner.method)
     units = [itemsize * _elements(unit) for unit in units_of(learner.method)]
     trainable_sizes = tuple(weight.numel() for weight in learner.method.parameters() if weight.requires_grad)
     written = {name: shard.tensor.nbytes for name, shard in learner.state().items() if shard.write}
     own_optimizer = sum(size for name, size in written.items() if name.startswith("optim/"))
     optimizer, checkpoint = comm.sum_(torch.tensor([own_optimizer, sum(written.values())])).tolist()
+    teachers = [module for module in learner.method.modules() if isinstance(module, TeacherNetwork)]
+    layers = [layer for teacher in teachers for layer in teacher.roundable_layers(precision.autocast_dtype)]
+    roundable = itemsize * sum(map(_elements, layers))
     return Footprint(
         parameters=parameters,
         gradients=itemsize * sum(trainable_sizes),
@@ -33,6 +38,7 @@ def measure_footprint(learner: Learner) -> Footprint:
         itemsize=itemsize,
         checkpoint=checkpoint,
         trainable_sizes=trainable_sizes,
+        roundable=roundable,
     )
 
 

@@ -93,7 +93,8 @@ def _try(
     ranks_here = place.local_size if place else layout.tried
     # The ranks must agree on it, because it decides which steps they take.
     capacity = -comm.largest(-memory_capacity(device, ranks_here))[0]
-    measured = Trial(tried, plan.splits, plan.patches, schedule, precision, cores).run(options.seconds, capacity)
+    trial = Trial(dataclasses.replace(plan, config=tried), schedule, precision, cores)
+    measured = trial.run(options.seconds, capacity)
     result = None
     if comm.rank() == 0:
         report = Report(config, layout, schedule, precision, cores, capacity, data, measured)

@@ -41,7 +41,7 @@ class Report:
     measured: Measurements
 
     def result(self) -> CheckResult:
-        figures = [*self._trial_figures(), *self._memory_figures(), *self._time_figures()]
+        figures = [*self._trial_figures(), *self._teacher_figures(), *self._memory_figures(), *self._time_figures()]
         return CheckResult(figures, self._advice(), self._problem())
 
     def _memory(self, engine: str) -> int:
@@ -82,6 +82,36 @@ class Report:
         if measured.scaled_from:
             yield f"  no whole step was run: the figures are scaled up from passes of {measured.scaled_from} images"
 
+    def _teacher_seconds(self) -> float:
+        """Return the time that the teacher takes outside of the steps."""
+        teacher = self.measured.teacher
+        if teacher is None:
+            return 0.0
+        return teacher.views * teacher.view_s / self.layout.ranks
+
+    def _teacher_share(self) -> float:
+        """Return the share of a step's time that a teacher without a cache takes."""
+        if self.measured.teacher is None or self.config.teacher.cache_views:
+            return 0.0
+        views = self.config.train.batch_size // self.layout.ranks * self.config.views.global_count
+        return min(1, views * self.measured.teacher.view_s / self.measured.pace.step)
+
+    def _teacher_figures(self) -> Iterator[str]:
+        teacher = self.measured.teacher
+        if teacher is None:
+            return
+        yield "\nTeacher"
+        yield (
+            f"  {teacher.parameters / 1e6:.1f}M parameters at {teacher.size} pixels: "
+            f"{1 / teacher.view_s:,.1f} views/s on each rank"
+        )
+        once = _duration(self._teacher_seconds())
+        if self.config.teacher.cache_views:
+            yield f"  its cache takes {teacher.cache_bytes / 2**20:,.1f} MiB on disk"
+            yield f"  about {teacher.cached_share:.0%} of that is there, and the rest takes {once}"
+        else:
+            yield f"  it takes about {self._teacher_share():.0%} of a step, and {once} for its own scores"
+
     def _memory_figures(self) -> Iterator[str]:
         ranks = "one rank"
         if self.layout.ranks > 1:
@@ -100,7 +130,7 @@ class Report:
         yield "\nTime"
         yield f"  a step:   {pace.step:.3g} s, or {self.config.train.batch_size / pace.step:,.1f} images/s"
         yield f"  an epoch: {_duration(pace.step * self.schedule.steps_per_epoch)}"
-        total = steps + validations + self.data.start_up_s
+        total = steps + validations + self._teacher_seconds() + self.data.start_up_s
         yield (
             f"  the run:  {_duration(total)}, for {self.schedule.total_steps:,} steps "
             f"and {self._validations()} validations"
@@ -141,6 +171,8 @@ class Report:
                     f"The images have about {self.data.shorter_side:,} pixels, for views of {data.size}. "
                     f"`sslrun pack pack.shorter_side={round(data.size * 8 / 7)}` makes them quicker to load."
                 )
+        if self._teacher_share() > 0.5 and self.schedule.total_steps > 2 * self.schedule.steps_per_epoch:
+            yield "The teacher takes most of each step. With teacher.cache_views=1 it runs only once for each image."
         steps, validations = self._seconds()
         if validations > max(steps / 4, 60):
             yield (
@@ -158,6 +190,8 @@ class Report:
         size = self.measured.footprint.checkpoint
         if size > self._free_disk():
             return f"The disk of run.dir has no room for a checkpoint of {size / 2**20:,.0f} MiB.\nMake room there."
+        if self.measured.teacher:
+            return self.measured.teacher.problem
         return None
 
     def _memory_cure(self) -> str:

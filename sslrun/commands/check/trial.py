@@ -16,15 +16,16 @@ from sslrun.checkpoint.tensors import snapshot
 from sslrun.commands.check.brief_validation import validate_briefly
 from sslrun.commands.check.footprint import measure_footprint
 from sslrun.commands.check.pass_costs import Cost, PassCosts
+from sslrun.commands.check.teacher import TeacherCosts, measure_teacher
 from sslrun.commands.check.timing import seconds_each, slowest, validation_seconds
 from sslrun.commands.train.assembly import assemble
 from sslrun.commands.train.images import build_loader
-from sslrun.commands.train.patches import PatchPlan
-from sslrun.config.schema import Config
+from sslrun.commands.train.plan import Plan
 from sslrun.data.batch import Batch
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.loading.loader import Loader
 from sslrun.data.sampler import StepSampler
-from sslrun.data.splits import Splits
+from sslrun.data.views.crops import pixel_bytes
 from sslrun.engines.memory import Footprint
 from sslrun.errors import UserError
 from sslrun.evaluation.features import Encoder
@@ -65,22 +66,22 @@ class Measurements:
     """The images in a pass that would fit in memory, if the configured pass does not."""
     step_peak: int
     """The peak without validation."""
+    teacher: TeacherCosts | None
 
 
 class Trial:
-    def __init__(
-        self, config: Config, splits: Splits, patches: PatchPlan, schedule: Progress, precision: Precision, cores: int
-    ) -> None:
+    def __init__(self, plan: Plan, schedule: Progress, precision: Precision, cores: int) -> None:
         """`schedule` is the real run's, at its start."""
+        config = plan.config
         self._config = config
-        self._splits = splits
+        self._splits = plan.splits
         self._schedule = schedule
         self._precision = precision
         self._cores = cores
         self._share = config.train.batch_size // comm.world_size()
         self._pass_size = config.train.pass_size(comm.world_size())
         self._sides = Counter(config.views.stages or [config.data.size])
-        assembly = assemble(config, splits, patches, precision, cores)
+        assembly = assemble(plan, precision, cores, trial=True)
         self._learner = assembly.learner
         self._loaders = assembly.loaders
         self._diagnostics = assembly.diagnostics
@@ -108,6 +109,10 @@ class Trial:
             validation_s = self._validation_seconds(scaled_from)
             self._validate_between_steps(scaled_from, scaled_from)
             step_peak = int(whole.peak)
+        teacher = None
+        if self._diagnostics.teacher_scores:
+            sources = [loader.source for loader in self._loaders]
+            teacher = measure_teacher(self._config, self._diagnostics.teacher_scores, sources)
         peak = max(step_peak, self._peak())
         weights = [self._sides[side] for side in sorted(self._sides)]
         pace = Pace(*np.average(paces, axis=0, weights=weights).tolist())
@@ -116,10 +121,12 @@ class Trial:
             fitting = costs.fitting_pass(self._pass_size, capacity)
         footprint = measure_footprint(self._learner)
         workers = self._loaders[0].workers
-        return Measurements(pace, validation_s, peak, footprint, workers, scaled_from, fitting, step_peak)
+        return Measurements(pace, validation_s, peak, footprint, workers, scaled_from, fitting, step_peak, teacher)
 
     def _empty_costs(self) -> PassCosts:
-        view_bytes = self._pixels(max(self._sides)) * 3 * (1 + self._precision.dtype.itemsize)
+        of_a_pixel = pixel_bytes(PixelFormat.of(self._config.data))
+        of_a_pixel += self._config.model.in_channels * self._precision.dtype.itemsize
+        view_bytes = self._pixels(max(self._sides)) * of_a_pixel
         return PassCosts(self._share, view_bytes, self._learner.method.couples_samples)
 
     def _measure_growing_passes(self, costs: PassCosts, capacity: int) -> None:
@@ -242,7 +249,9 @@ class Trial:
     def _loader(self, side: int) -> Loader:
         views = dataclasses.replace(self._config.views, stages=[side])
         config = dataclasses.replace(self._config, views=views)
-        return build_loader(config, self._splits.train, self._precision, self._cores)
+        loader = build_loader(config, self._splits.train, self._precision, self._cores)
+        loader.extras = self._loaders[0].extras
+        return loader
 
     def _sampler(self, share: int) -> StepSampler:
         ranks = comm.world_size()

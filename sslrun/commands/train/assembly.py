@@ -9,12 +9,14 @@ from sslrun.checkpoint.best import BestRule
 from sslrun.commands.train.diagnostics import best_rule, build_diagnostics
 from sslrun.commands.train.images import build_loaders
 from sslrun.commands.train.method import build_learner
-from sslrun.commands.train.patches import PatchPlan
-from sslrun.config.schema import Config
+from sslrun.commands.train.plan import Plan
+from sslrun.commands.train.teacher import open_cache, teacher_scores
 from sslrun.data.loading.loader import Loader
-from sslrun.data.splits import Splits
 from sslrun.diagnostics.diagnostics import Diagnostics
 from sslrun.runtime.precision import Precision
+from sslrun.teacher.cache import chunk_format
+from sslrun.teacher.cache_reader import StandInReader
+from sslrun.teacher.encoder import TeacherEncoder
 from sslrun.training.learner import Learner
 
 
@@ -27,17 +29,30 @@ class Assembly:
     best_rule: BestRule
 
 
-def assemble(
-    config: Config, splits: Splits, patches: PatchPlan, precision: Precision, cores: int, resumed: bool = False
-) -> Assembly:
-    """Build this rank's objects, on all ranks together and without writing anything.
+def assemble(plan: Plan, precision: Precision, cores: int, resumed: bool = False, trial: bool = False) -> Assembly:
+    """Build this rank's objects, on all ranks together. Nothing is written but the teacher's cache.
 
-    A `resumed` run does not read `model.weights`, because the caller will load a checkpoint.
+    A `resumed` run does not read `model.weights`, because the caller will load a checkpoint. A `trial` builds no
+    cache, and trains on stand-ins for its outputs.
     """
+    config = plan.config
     choose_kernels(config.train.deterministic)
-    learner = build_learner(config, precision, resumed)
-    loaders = build_loaders(config, splits, precision, cores)
-    diagnostics = build_diagnostics(config, patches, learner, *loaders)
+    loaders = build_loaders(config, plan.splits, precision, cores)
+    encoder = None
+    readers = {}
+    if plan.teacher:
+        encoder = TeacherEncoder(plan.teacher.spec, config.data, precision, loaders[0].workers)
+    if encoder and config.teacher.cache_views:
+        # This comes first, so that the teacher and the student never need memory together.
+        if not trial:
+            readers = open_cache(config, encoder, loaders)
+        for loader in loaders:
+            stand_in = StandInReader(chunk_format(encoder), config.views, precision.dtype)
+            loader.extras = readers.get(loader.source, stand_in)
+    learner = build_learner(config, precision, resumed, plan.teacher)
+    diagnostics = build_diagnostics(config, plan.patches, learner, *loaders)
+    if encoder:
+        diagnostics.teacher_scores = teacher_scores(plan, encoder, readers, diagnostics)
     return Assembly(learner, loaders, diagnostics, best_rule(config, diagnostics))
 
 

@@ -11,6 +11,7 @@ from sslrun.commands.train.backbone import meta_backbone, with_settled_model
 from sslrun.commands.train.images import load_small_data, open_data, with_settled_bands
 from sslrun.commands.train.method import check_method, fit_to_data, meta_method
 from sslrun.commands.train.patches import PatchPlan, plan_patches
+from sslrun.commands.train.teacher_plan import TeacherPlan, plan_teacher, teacher_changes
 from sslrun.config.diff import changed_settings
 from sslrun.config.schema import Config
 from sslrun.data.bands.settle import RGB_KEYS
@@ -31,11 +32,12 @@ class Plan:
     """The parsed config, with the keys settled that follow the weights or the images."""
     splits: Splits
     identity: dict[str, Any]
-    """What decides the training besides the config: the data, and BatchNorm's group."""
+    """What decides the training besides the config: the data, BatchNorm's group, and any teacher."""
     warnings: list[str]
     found_checkpoint: bool
     """Whether the folder held a checkpoint, with which the plan has been compared."""
     patches: PatchPlan
+    teacher: TeacherPlan | None
 
     def compare_with_late_checkpoint(self, manifest: Manifest) -> None:
         """Refuse another job's training, if that job saved first after this plan was made."""
@@ -70,10 +72,14 @@ def make_plan(config: Config, world_size: int, datasets: Datasets = NO_DATASETS)
     _require_a_whole_batch(len(splits.train), config.train.batch_size, world_size)
     config = _with_bounded_schedule(config, len(splits.train))
     config, adaptations = fit_to_data(config, splits.train)
-    method = meta_method(config, backbone)
+    teacher = plan_teacher(config, previous)
+    method = meta_method(config, backbone, teacher)
     identity: dict[str, Any] = {"data": data, "batch_norm": None}
     if batch_norms(method):
         identity["batch_norm"] = _normalization(config, world_size)
+    if teacher:
+        identity["teacher"] = teacher.identity
+        adaptations += teacher.warnings
     patches = plan_patches(config, splits)
     warnings = splits.warnings + patches.warnings + adaptations + config.distributed.warnings()
     if previous is None:
@@ -81,7 +87,9 @@ def make_plan(config: Config, world_size: int, datasets: Datasets = NO_DATASETS)
         warnings += rate_warnings(config.adapt, config.optim, config.train.batch_size, architecture)
     else:
         warnings += _check_changes(config, previous, identity, same)
-    return Plan(config, splits, identity, warnings, found_checkpoint=previous is not None, patches=patches)
+    return Plan(
+        config, splits, identity, warnings, found_checkpoint=previous is not None, patches=patches, teacher=teacher
+    )
 
 
 def _tried_model(config: Config, previous: Manifest | None) -> tuple[Config, Backbone]:
@@ -153,7 +161,7 @@ def _normalization(config: Config, world_size: int) -> dict[str, int]:
 
 def _check_changes(config: Config, previous: Manifest, identity: dict[str, Any], same_images: bool) -> list[str]:
     """Refuse what differs from the checkpoint, or return it as a warning under `run.accept_changes`."""
-    changes = changed_settings(previous["config"], config)
+    changes = changed_settings(previous["config"], config) + teacher_changes(previous, identity.get("teacher"))
     if not same_images:
         counts = f"{previous['data']['images']} before, {identity['data']['images']} now"
         changes.append(f"the training images are not the same ({counts})")

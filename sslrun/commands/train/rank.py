@@ -15,6 +15,7 @@ from sslrun.commands.train.assembly import Assembly, assemble
 from sslrun.commands.train.backbone import starting_checkpoint
 from sslrun.commands.train.monitor import open_monitor, update_trackers
 from sslrun.commands.train.plan import Plan, make_plan
+from sslrun.commands.train.teacher import CacheInterrupted
 from sslrun.commands.train.verdict import verdict
 from sslrun.commands.train.versions import versions
 from sslrun.config.schema import Config
@@ -82,7 +83,11 @@ def _train(
         return
 
     started_from = starting_checkpoint(config, previous.manifest if previous else None)
-    assembly = assemble(config, plan.splits, plan.patches, precision, cores, resumed)
+    try:
+        assembly = assemble(plan, precision, cores, resumed)
+    except CacheInterrupted as interruption:
+        _stop_before_training(folder, start.step, str(interruption))
+        return
     details = {
         "config": config.stored(),
         **plan.identity,
@@ -121,6 +126,13 @@ def _train(
             for line in verdict(trainer, folder, reason):
                 log.info(line)
     comm.barrier()  # A launcher may end all ranks once one has left.
+
+
+def _stop_before_training(folder: RunFolder, step: int, stop_signal: str) -> None:
+    if comm.rank() == 0:
+        folder.set_status("stopped", step, stop_signal)
+    log.info(f"Stopped by {stop_signal}. The same command goes on with the part of the teacher's cache that is done.")
+    comm.barrier()
 
 
 def _starting_point(config: Config, sampler: StepSampler, previous: Checkpoint | None) -> Progress:
@@ -194,6 +206,8 @@ def _introduce(plan: Plan, learner: Learner, start: Progress) -> None:
         f"{config.optim.name} at {config.optim.lr:.3g}; "
         f"{config.distributed.name} on {comm.world_size()} x {precision.device.type} in {precision.name}"
     )
+    if plan.teacher:
+        log.info(f"The teacher: {plan.teacher.report}")
     if config.adapt.enabled:
         log.info(what_trains(config.adapt, learner.method, start.total_steps))
     if config.train.steps is not None and config.train.steps in (config.adapt.least_steps, config.adapt.most_steps):

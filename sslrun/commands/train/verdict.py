@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from sslrun.diagnostics.collapse_alarm import PATIENCE, earliest_alarm
 from sslrun.diagnostics.wording import not_judged
 from sslrun.monitor.judgement import WORSE
-from sslrun.monitor.metrics import BEST_CHOICES, KNN, MIOU, RANKME, TRAIN_PROBE, VAL_PROBE, VERDICT
+from sslrun.monitor.metrics import BEST_CHOICES, KNN, MIOU, OF_THE_TEACHER, RANKME, TRAIN_PROBE, VAL_PROBE, VERDICT
 from sslrun.run_folder import RunFolder
 from sslrun.training.trainer import Trainer
 
@@ -77,7 +77,12 @@ def _metrics_against_step_0(trainer: Trainer, pretrained: bool) -> Iterator[str]
         first = ""
         if 0 in series:
             first = f"{metric.format(series[0])} {at_step_0}, "
-        yield f"{metric.title}: {first}{metric.format(series[last_step])} at step {last_step}."
+        line = f"{metric.title}: {first}{metric.format(series[last_step])} at step {last_step}"
+        if metric in OF_THE_TEACHER:
+            teacher = trainer.monitor.series(OF_THE_TEACHER[metric].key)
+            if last_step in teacher:
+                line += f"; the teacher has {metric.format(teacher[last_step])}"
+        yield f"{line}."
     train_probe = trainer.monitor.series(TRAIN_PROBE.key)
     if train_probe and not trainer.monitor.series(VAL_PROBE.key):
         last_step = max(train_probe)

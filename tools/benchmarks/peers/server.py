@@ -13,8 +13,9 @@ from typing import Any
 from tools.benchmarks.peers.job import Job, Window
 
 _MODULES = {"lightly": "lightly_loop", "stable-pretraining": "stable_loop"}
-_OFFLINE = {
+OFFLINE = {
     "LIGHTLY_DID_VERSION_CHECK": "True",
+    "LIGHTLY_TRAIN_EVENTS_DISABLED": "1",
     "WANDB_MODE": "disabled",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -25,7 +26,7 @@ class Peer:
     def __init__(self, name: str, python: str) -> None:
         command = [python, "-W", "ignore", "-m", "tools.benchmarks.peers.server", name]
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=os.environ | _OFFLINE)
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=os.environ | OFFLINE)
         self._name, self.versions = name, self._answer()["versions"]
 
     def speed(self, job: Job, window: Window) -> dict[str, float]:

@@ -1,0 +1,137 @@
+"""Finds the files of the teacher's cache for a set of images.
+
+A folder is named after all that decides the teacher's output for an image, and a file after its images' bytes.
+So nothing has to be marked as outdated: other images, views or weights look for other names.
+"""
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from sslrun.data.images.pixel_format import PixelFormat
+from sslrun.data.loading.workers import in_workers
+from sslrun.data.source import Source, UnreadableImage
+from sslrun.runtime import comm
+from sslrun.runtime.rank_sync import Advance
+from sslrun.teacher.chunk_file import ChunkFormat
+from sslrun.teacher.config import TeacherConfig
+from sslrun.teacher.encoder import CHUNK_IMAGES, Group, TeacherEncoder
+
+FORMAT = 1
+"""Raise it with any change to the files, to the fixed views or to how pixels reach the teacher."""
+
+
+class Chunk(NamedTuple):
+    path: Path
+    group: Group
+
+
+@dataclass(frozen=True)
+class CacheFiles:
+    """Names the files that one set of images needs, which may not exist yet."""
+
+    source: Source
+    format: ChunkFormat
+    chunks: list[list[Chunk]]
+    """There is a list for each view, in the order of the images."""
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return (chunk for of_view in self.chunks for chunk in of_view)
+
+    def boxes(self, chunk: Chunk) -> np.ndarray | None:
+        """Return the boxes in a file, with NaN for an unreadable image, or None if the file is missing or not whole."""
+        return self.format.read_boxes(chunk.path, len(chunk.group.indices))
+
+
+def cache_root(config: TeacherConfig) -> Path:
+    if config.cache_dir:
+        return Path(config.cache_dir)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sslrun", "teacher")
+
+
+def description(encoder: TeacherEncoder) -> dict[str, Any]:
+    """Return all that decides the teacher's output for a view of an image."""
+    spec = encoder.spec
+    pixel_format = PixelFormat.of(encoder.data)
+    return {
+        "format": FORMAT,
+        "checksum": spec.checksum,
+        "model": spec.architecture,
+        "input": dataclasses.asdict(spec.input),
+        "pixels": pixel_format and pixel_format.keys(),
+        "map_shape": spec.map_shape,
+        "precision": encoder.precision.name,
+        "device": encoder.precision.device.type,
+    }
+
+
+def cache_folder(config: TeacherConfig, encoder: TeacherEncoder) -> Path:
+    text = json.dumps(description(encoder), sort_keys=True)
+    return cache_root(config) / hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def chunk_format(encoder: TeacherEncoder) -> ChunkFormat:
+    return ChunkFormat(encoder.spec.feature_dim, encoder.spec.map_shape, encoder.dtype)
+
+
+def chunk_count(source: Source) -> int:
+    return math.ceil(len(source) / CHUNK_IMAGES)
+
+
+def find_files(
+    config: TeacherConfig, encoder: TeacherEncoder, source: Source, numbers: Sequence[int], advance: Advance
+) -> CacheFiles:
+    """Read the bytes of the images in the chunks with these numbers, on all ranks together, and name their files."""
+    own_numbers = numbers[comm.rank() :: comm.world_size()]
+    rounds = math.ceil(len(numbers) / comm.world_size())
+    digests = in_workers(_Digests(source), own_numbers, min(encoder.workers, len(own_numbers)))
+    own = []
+    try:
+        for done in range(rounds):
+            advance(done / rounds)
+            if done < len(own_numbers):
+                own.append((own_numbers[done], next(digests)))
+    finally:
+        del digests  # This ends the workers, which a traceback would keep alive.
+    folder = cache_folder(config, encoder)
+    named = sorted(from_all_ranks(own))
+    chunks = [
+        [Chunk(folder / f"{digest}-{view}", Group(view, _indices(source, number))) for number, digest in named]
+        for view in range(config.cache_views)
+    ]
+    return CacheFiles(source, chunk_format(encoder), chunks)
+
+
+def from_all_ranks(own: list[Any]) -> list[Any]:
+    """Return the items of all ranks' lists, which JSON must be able to hold."""
+    return [item for text in comm.gather_text(json.dumps(own)) for item in json.loads(text)]
+
+
+def _indices(source: Source, number: int) -> np.ndarray:
+    return np.arange(number * CHUNK_IMAGES, min(len(source), (number + 1) * CHUNK_IMAGES))
+
+
+@dataclass
+class _Digests(Dataset):
+    source: Source
+
+    def __getitem__(self, number: int) -> str:
+        """Return the hash of a chunk's images, and of its number, from which their fixed views follow."""
+        digest = hashlib.sha256(b"%d" % number)
+        for index in _indices(self.source, number).tolist():
+            try:
+                content = self.source.content(index)
+            except UnreadableImage:
+                content = b""
+            digest.update(b";%d:" % len(content))
+            digest.update(content)
+        return digest.hexdigest()[:32]
