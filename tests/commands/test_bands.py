@@ -12,6 +12,7 @@ import yaml
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import sslrun
 from sslrun.checkpoint.manifest import read_manifest, write_manifest
 from sslrun.data.config import DataConfig
 from sslrun.data.images.pixel_format import FORMAT_KEYS
@@ -180,6 +181,7 @@ def test_compare_scores_a_run_its_start_and_rgb_weights(run):
     assert published["config"]["data"]["mean"][3:0:-1] == DataConfig().mean
 
 
+@pytest.mark.full
 def test_a_run_starts_from_a_multi_band_run_with_its_scaling(run):
     other = write_tile_splits("other")
     brighten("other")
@@ -200,6 +202,7 @@ def test_rgb_weights_adapt_to_one_deep_band_and_continue(images):
     assert 900 < config["data"]["low"][0] < config["data"]["high"][0] < 1700
 
 
+@pytest.mark.full
 def test_an_rgb_run_takes_other_bands_only_when_told_which(images, tiles):
     train(*images, *TINY, "train.steps=1", "run.dir=rgb")
     assert "They have 13 bands" in refused("run.dir=rgb", *tiles, command="evaluate")
@@ -219,11 +222,31 @@ def test_check_prints_the_bands_lists_a_stray_file_and_pictures_the_rgb_bands():
     assert Image.open("views.png").getpixel((20, 20)) == pytest.approx((255, 0, 128), abs=1)
 
 
+@pytest.mark.full
 def test_typed_values_stand_even_if_they_are_the_defaults():
     deep = [*write_tile_splits("deep", bands=3), *TINY, "train.steps=1", "eval.every_steps=0"]
     train(*deep, "data.mean=[0.485,0.456,0.406]", "data.std=0.5", "run.dir=run")
     data = stored_config("run")["data"]
     assert (data["channels"], data["mean"], data["std"]) == ("all", DataConfig().mean, [0.5] * 3)
+
+
+@pytest.mark.full
+def test_the_python_functions_take_a_dataset_of_tensors():
+    random = np.random.default_rng(0)
+    tiles = [(torch.from_numpy(tile(random, n % 3).astype(np.int16)).permute(2, 0, 1), n % 3) for n in range(12)]
+    run = sslrun.train(*TINY, "train.steps=1", "run.dir=run", dataset=tiles)
+    assert stored_config(run.dir)["data"]["band_count"] == 13
+    features = sslrun.embed("run.dir=run", dataset=tiles)["features"]
+    backbone, preprocess = sslrun.load("run")
+    with torch.no_grad():
+        np.testing.assert_allclose(
+            features, backbone(torch.stack([preprocess(image) for image, _ in tiles])), atol=1e-4
+        )
+
+
+def test_a_network_for_13_bands_refuses_other_images(run, images):
+    assert "it has 3 bands, and the data set has 13 bands" in refused(f"run.dir={run}", *images, command="evaluate")
+    assert "takes 13 bands" in refused(f"run.dir={run}", "data.channels=[3,2,1]", command="embed")
 
 
 def test_a_large_scene_is_refused_by_its_limit_or_read_in_regions():

@@ -73,7 +73,7 @@ def with_settled_bands(config: Config, splits: Splits, previous: Manifest | None
 def _with_keys_of_the_weights(data: DataConfig, stored: dict[str, Any]) -> DataConfig:
     """Return `data` with the stored value of each open key that the run may have taken from its weights."""
     defaults = DataConfig()
-    followed = ("channels", "rgb_bands", "scaling", "window", "region", "mean", "std")
+    followed = ("channels", "rgb_bands", "scaling", "nodata", "window", "region", "mean", "std")
     keys = {key: stored[key] for key in followed if getattr(data, key) == getattr(defaults, key)}
     if "mean" in keys and data.band_count is None:  # It says that the values are in the order of the channels.
         keys["band_count"] = stored["band_count"]

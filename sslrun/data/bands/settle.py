@@ -1,6 +1,5 @@
 """Settles the keys of `data` that follow the images: their bands, and each channel's range, mean and deviation."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -134,15 +133,15 @@ def _with_statistics(
 ) -> Keys:
     """Return the format's keys, `mean` and `std`. `find` gives those that are not set."""
     keys = pixel_format.keys()
+    moments = {key: _given_moments(key, data, pixel_format, has_rgb_weights) for key in ("mean", "std")}
     if pixel_format.scaling == "dataset":
         for key in ("low", "high"):
             given = getattr(data, key)
             keys[key] = find(key, keys) if given is None else _one_a_channel(key, given, pixel_format)
-        if data.nodata is None and None in (data.low, data.high):
+        _require_ranges(pixel_format.channels, keys["low"], keys["high"])
+        if data.nodata is None and None in (data.low, data.high, *moments["mean"], *moments["std"]):
             keys["nodata"] = find("nodata", keys)
-        _require_ranges(dataclasses.replace(pixel_format, low=keys["low"], high=keys["high"]))
-    for key in ("mean", "std"):
-        values = _given_moments(key, data, pixel_format, has_rgb_weights)
+    for key, values in moments.items():
         if None in values:
             values = [found if own is None else own for own, found in zip(values, find(key, keys), strict=True)]
         keys[key] = values
@@ -183,8 +182,8 @@ def _three(key: str, given: list[float]) -> list[float]:
     return given
 
 
-def _require_ranges(pixel_format: PixelFormat) -> None:
-    for band, low, high in zip(pixel_format.channels, pixel_format.low or (), pixel_format.high or (), strict=True):
+def _require_ranges(bands: tuple[int, ...], lows: list[float], highs: list[float]) -> None:
+    for band, low, high in zip(bands, lows, highs, strict=True):
         if low >= high:
             raise UserError(
                 f"data.low must be below data.high, and for band {band} they are {low:g} and {high:g}.\n"

@@ -27,6 +27,7 @@ _TAIL = 0.001
 """This share of the values lies below the range, and as much above it."""
 _ODD_SHARE = 0.05
 """Up to this share of the images, or of the values, may be unlike all others."""
+_HIGH_MARKS = (9999, 99999, 2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
 _LEAST_STD = 0.02
 _DIGITS = 5
 
@@ -99,7 +100,8 @@ class ValueSample:
 def sample_values(source: Source, pixel_format: PixelFormat) -> ValueSample:
     """Read a sample of the images. The format needs no range yet."""
     sample = _read_sample(source, pixel_format)
-    if pixel_format.nodata is not None or sample.bands_declare_nodata or pixel_format.scaling == "image":
+    is_declared = pixel_format.nodata is not None or sample.bands_declare_nodata
+    if is_declared or pixel_format.window or pixel_format.scaling == "image":  # The last two are not in files' units.
         return sample
     mark = _undeclared_mark(sample.pixels)
     if mark is None:
@@ -177,7 +179,9 @@ def _undeclared_mark(pixels: np.ndarray) -> float | None:
     if not len(everything):
         return None
     ends = [float(everything.min()), float(everything.max())]
-    for mark in ends:
+    # Something bright of any other constant value is more likely to be part of the picture.
+    marks = [end for end, is_usual in zip(ends, (ends[0] <= 0, ends[1] in _HIGH_MARKS), strict=True) if is_usual]
+    for mark in marks:
         for values in pixels.T:
             rest = _finite(values[~np.isin(values, ends)])
             if np.mean(values == mark) < _TAIL or len(rest) <= _ODD_SHARE * len(values):

@@ -65,9 +65,13 @@ def pixel_bytes(pixel_format: PixelFormat | None) -> int:
 
 def blank_crops(shape: tuple[int, ...], pixel_format: PixelFormat | None) -> np.ndarray:
     """Return black pixels [*shape, channels] in the type that crops have."""
+    return np.zeros_like(_empty_crops(shape, pixel_format))
+
+
+def _empty_crops(shape: tuple[int, ...], pixel_format: PixelFormat | None) -> np.ndarray:
     if pixel_format is None:
-        return np.zeros((*shape, 3), np.uint8)
-    return np.zeros((*shape, pixel_format.channel_count), np.float32)
+        return np.empty((*shape, 3), np.uint8)
+    return np.empty((*shape, pixel_format.channel_count), np.float32)
 
 
 def _enclosing(boxes: np.ndarray) -> Box:
@@ -128,7 +132,7 @@ class Cropper:
         indices = samples.indices.copy()
         keys = samples.keys
         sizes = self._views.sizes(self._size, stage) if self._views else self._sizes
-        views = [blank_crops((len(keys), size, size), self._format) for size in sizes]
+        views = [_empty_crops((len(keys), size, size), self._format) for size in sizes]
         skipped: dict[int, str] = {}
         shares = np.empty((len(keys), len(sizes), 4))
         failed = self._fill(views, shares, np.arange(len(keys)), Samples(indices, keys), skipped)

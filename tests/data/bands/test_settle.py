@@ -191,3 +191,22 @@ def test_the_kind_is_that_of_most_files():
 def test_keys_that_do_not_fit_the_images_are_refused(keys, complaint):
     with pytest.raises(UserError, match=complaint):
         settled(tiles(4), **keys)
+
+
+def test_a_bright_patch_of_one_value_is_not_taken_for_missing_data():
+    arrays = tiles(bands=1)
+    arrays[:, :4, :4] = 40000
+    data = settled(arrays)
+    assert (data.nodata, data.high) == (None, [40000])
+
+
+def test_depths_that_one_range_cannot_serve_get_a_warning():
+    deep = list(tiles(8, bands=3))
+    shallow = [(values // 16).astype(np.uint8) for values in deep]
+
+    def warnings(arrays, **keys):
+        return " ".join(settle_bands(DataConfig(**keys), HeldSource(arrays), None, False).warnings)
+
+    assert "data.scaling=image" in warnings(deep + shallow[:1])
+    assert "data.high=255" in warnings(shallow, low=[0], high=[10000])
+    assert not warnings(deep) and not warnings(shallow) and not warnings(deep + shallow, scaling="image")
