@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.loading.workers import in_workers
-from sslrun.data.source import Source, UnreadableImage
+from sslrun.data.source import Source, UnreadableImage, values_of
 from sslrun.runtime import comm
 from sslrun.runtime.rank_sync import Advance
 from sslrun.teacher.chunk_file import ChunkFormat
@@ -93,7 +93,9 @@ def find_files(
     """Read the bytes of the images in the chunks with these numbers, on all ranks together, and name their files."""
     own_numbers = numbers[comm.rank() :: comm.world_size()]
     rounds = math.ceil(len(numbers) / comm.world_size())
-    digests = in_workers(_Digests(source), own_numbers, min(encoder.workers, len(own_numbers)))
+    # A Dataset's array has no file, and its `content` may keep only 8 bits.
+    with_values = source.digest is not None and PixelFormat.of(encoder.data) is not None
+    digests = in_workers(_Digests(source, with_values), own_numbers, min(encoder.workers, len(own_numbers)))
     own = []
     try:
         for done in range(rounds):
@@ -123,6 +125,7 @@ def _indices(source: Source, number: int) -> np.ndarray:
 @dataclass
 class _Digests(Dataset):
     source: Source
+    with_values: bool
 
     def __getitem__(self, number: int) -> str:
         """Return the hash of a chunk's images, and of its number, from which their fixed views follow."""
@@ -130,6 +133,8 @@ class _Digests(Dataset):
         for index in _indices(self.source, number).tolist():
             try:
                 content = self.source.content(index)
+                if self.with_values:
+                    content += values_of(self.source.open(index)).tobytes()
             except UnreadableImage:
                 content = b""
             digest.update(b";%d:" % len(content))

@@ -21,11 +21,9 @@ def teacher_input(teacher: Network, config: TeacherConfig, data: DataConfig) -> 
     if own.pixel_format is not None:
         return _on_its_own_scale(teacher, own.pixel_format, students)
     channels = _channels(count, students)
-    if students is None:
-        return TeacherInput(own.size, channels, own.mean, own.std)
-    # The statistics of the teacher's own images say nothing about another scale, so the data set's take their place.
-    mean = config.mean or [data.mean[channel] for channel in channels]
-    std = config.std or [data.std[channel] for channel in channels]
+    # Published weights for many bands may come with no statistics but the default ones for RGB.
+    mean = own.mean if len(own.mean) == count else data.mean
+    std = own.std if len(own.std) == count else data.std
     return TeacherInput(own.size, channels, mean, std)
 
 
