@@ -142,7 +142,7 @@ def test_embed_scales_other_images_as_the_run_did(run):
 @pytest.mark.parametrize(
     "protocol",
     [
-        "knn",
+        full("knn"),
         "finetune train.steps=2 train.batch_size=12",
         full("linear eval.augment=true eval.epochs=1"),
         full("low_shot"),

@@ -40,7 +40,8 @@ STAGES = {
     "whole": "sslrun's whole pipeline",
     "lightly": "lightly's transform",
 }
-KINDS_OF_TIFF = {"8-bit RGB": (3, np.uint8), "13 bands of 16 bits": (13, np.uint16)}
+KINDS_OF_TIFF = {"8-bit RGB": (3, 8), "13 bands of 16 bits": (13, 16)}
+"""Each has this many bands, of this many bits."""
 
 
 def _lightly_loader(config: Config, paths: list[str], in_memory: bool, batch_size: int) -> DataLoader:
@@ -108,11 +109,11 @@ def compare_bands(method: list[str], size: int, rounds: int) -> None:
     random = np.random.default_rng(0)
     contenders, image_bytes = {}, {}
     with tempfile.TemporaryDirectory() as root:
-        for kind, (bands, dtype) in KINDS_OF_TIFF.items():
+        for kind, (bands, bits) in KINDS_OF_TIFF.items():
             folder = Path(root, str(bands))
             folder.mkdir()
             for number in range(count):
-                values = random.integers(0, np.iinfo(dtype).max, (side, side, bands), dtype)
+                values = random.integers(0, 2**bits, (side, side, bands)).astype(f"uint{bits}")
                 photometric = "rgb" if bands == 3 else "minisblack"
                 tifffile.imwrite(folder / f"{number}.tif", values, photometric=photometric, planarconfig="contig")
             image_bytes[kind] = values.nbytes

@@ -134,7 +134,9 @@ def _read_sample(source: Source, pixel_format: PixelFormat) -> ValueSample:
         raise UserError(f"data.path: none of the sampled images is readable, such as {fault}.")
     return ValueSample(
         pixel_format,
-        *(np.vstack(rows).astype(np.float64) for rows in (pixels, darkest, brightest)),
+        np.vstack(pixels, dtype=np.float64),
+        np.vstack(darkest, dtype=np.float64),
+        np.vstack(brightest, dtype=np.float64),
         bands_declare_nodata=any(bands.nodata is not None for bands in all_bands),
         eight_bits=all(bands.dtype == np.uint8 for bands in all_bands),
     )

@@ -43,10 +43,11 @@ class PixelFormat:
         keys = data if isinstance(data, Mapping) else vars(data)
         if keys.get("channels", "auto") in ("auto", "rgb"):
             return None
-        values = {name: keys[name] for name in FORMAT_KEYS if name in keys}
+        values: dict[str, Any] = {name: keys[name] for name in FORMAT_KEYS if name in keys}
         if values["channels"] == "all":
             values["channels"] = list(range(values["band_count"]))
-        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+        return cls(**values)
 
     def keys(self) -> dict[str, Any]:
         """Return the keys of `data` that give this format, as JSON can hold them."""
