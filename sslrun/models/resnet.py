@@ -40,7 +40,7 @@ class ResNet(resnet.ResNet, Backbone):
     def features_and_map(self, images: Tensor, keys: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
         if overrides(self, ResNet):
             return super().features_and_map(images, keys)
-        return features_and_output(self, self.layer4, images)
+        return features_and_output(self, self.get_submodule("layer4"), images)
 
     def units(self) -> list[nn.Module]:
         return [block for stage in range(1, 5) for block in self.get_submodule(f"layer{stage}").children()]
@@ -62,8 +62,8 @@ def first_convolution(network: nn.Module) -> tuple[str, nn.Conv2d]:
 def replace_first_convolution(network: nn.Module, channels: int) -> None:
     """Make a model of torchvision take other channels than RGB, for which its constructors have no argument."""
     name, old = first_convolution(network)
-    shape: tuple[Any, ...] = (old.kernel_size, old.stride, old.padding)
-    new = nn.Conv2d(channels, old.out_channels, *shape, bias=old.bias is not None)
+    shape: dict[str, Any] = {"kernel_size": old.kernel_size, "stride": old.stride, "padding": old.padding}
+    new = nn.Conv2d(channels, old.out_channels, bias=old.bias is not None, **shape)
     new.bias = old.bias
     with torch.no_grad():
         # The families initialise it differently, and this keeps the scale of each one's outputs.

@@ -36,7 +36,8 @@ def _channel_count(config: dict[str, Any]) -> int:
         return int(config.get("num_channels", RGB))
     input_size = config.get("pretrained_cfg", config).get("input_size")
     usual = input_size[0] if isinstance(input_size, list) and len(input_size) == 3 else RGB
-    return int((config.get("model_args") or {}).get("in_chans", usual))
+    arguments: dict[str, Any] = config.get("model_args") or {}
+    return int(arguments.get("in_chans", usual))
 
 
 def _require(config: dict[str, Any], **values: Any) -> None:

@@ -104,7 +104,9 @@ def test_a_published_multi_band_model_brings_its_channels(library):
     else:
         from transformers import Dinov2Config, Dinov2Model
 
-        config = Dinov2Config(48, 1, 3, num_channels=6, image_size=32, patch_size=8)
+        config = Dinov2Config(
+            hidden_size=48, num_hidden_layers=1, num_attention_heads=3, num_channels=6, image_size=32, patch_size=8
+        )
         theirs = Dinov2Model(config).eval()
         theirs.save_pretrained("model")
         expected = theirs(images).pooler_output
