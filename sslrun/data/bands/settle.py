@@ -139,8 +139,10 @@ def _with_statistics(
             given = getattr(data, key)
             keys[key] = find(key, keys) if given is None else _one_a_channel(key, given, pixel_format)
         _require_ranges(pixel_format.channels, keys["low"], keys["high"])
-        if data.nodata is None and None in (data.low, data.high, *moments["mean"], *moments["std"]):
-            keys["nodata"] = find("nodata", keys)
+    # A run or an export gives every other key, and its null for this one is settled too.
+    range_is_open = pixel_format.scaling == "dataset" and None in (data.low, data.high)
+    if data.nodata is None and (range_is_open or None in (*moments["mean"], *moments["std"])):
+        keys["nodata"] = find("nodata", keys)
     for key, values in moments.items():
         if None in values:
             values = [found if own is None else own for own, found in zip(values, find(key, keys), strict=True)]

@@ -99,14 +99,14 @@ class ValueSample:
 
 def sample_values(source: Source, pixel_format: PixelFormat) -> ValueSample:
     """Read a sample of the images. The format needs no range yet."""
-    sample = _read_sample(source, pixel_format)
+    # A mark of missing data shows only in the files' own units.
+    sample = _read_sample(source, dataclasses.replace(pixel_format, scaling="dataset"))
     is_declared = pixel_format.nodata is not None or sample.bands_declare_nodata
-    if is_declared or pixel_format.window or pixel_format.scaling == "image":  # The last two are not in files' units.
+    if not (is_declared or pixel_format.window):
+        pixel_format = dataclasses.replace(pixel_format, nodata=_undeclared_mark(sample.pixels))
+    if pixel_format == sample.pixel_format:
         return sample
-    mark = _undeclared_mark(sample.pixels)
-    if mark is None:
-        return sample
-    return _read_sample(source, dataclasses.replace(pixel_format, nodata=mark))
+    return _read_sample(source, pixel_format)
 
 
 def _read_sample(source: Source, pixel_format: PixelFormat) -> ValueSample:

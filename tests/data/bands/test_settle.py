@@ -210,3 +210,13 @@ def test_depths_that_one_range_cannot_serve_get_a_warning():
     assert "data.scaling=image" in warnings(deep + shallow[:1])
     assert "data.high=255" in warnings(shallow, low=[0], high=[10000])
     assert not warnings(deep) and not warnings(shallow) and not warnings(deep + shallow, scaling="image")
+
+
+def test_an_undeclared_border_does_not_move_an_images_own_range():
+    arrays = tiles(8, side=32).astype(np.int16)
+    inner = HeldSource(arrays[:, 6:].copy()).open(0)
+    border(-9999)(arrays)
+    data = settled(arrays, scaling="image")
+    pixel_format = PixelFormat.of(data)
+    np.testing.assert_allclose(pixel_format.read(HeldSource(arrays).open(0))[6:], pixel_format.read(inner), atol=1e-6)
+    assert settled(tiles(8), stored=vars(data), scaling="image") == data
