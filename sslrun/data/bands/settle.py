@@ -71,7 +71,7 @@ def _reads_alike(ours: PixelFormat, stored: PixelFormat | None) -> bool:
 def _chosen_bands(data: DataConfig, kind: Kind) -> PixelFormat | None:
     """Return the format without its range, or None for 8-bit RGB."""
     given = [key for key in FORMAT_KEYS if key != "channels" and getattr(data, key) != getattr(_DEFAULTS, key)]
-    if kind.ordinary and data.rgb_bands == [0, 1, 2]:
+    if kind.ordinary and kind.band_count <= 3 and data.rgb_bands == [0, 1, 2]:  # That says nothing new.
         given.remove("rgb_bands")
     channels = data.channels
     if not given and (channels == "rgb" or (channels == "auto" and kind.ordinary)):

@@ -9,6 +9,7 @@ from sslrun.data.config import DataConfig
 from sslrun.data.images.pixel_format import OVERSHOOT, PixelFormat
 from sslrun.data.source import GREY, RGB, Bands
 from sslrun.data.sources.arrays import ArraySource
+from sslrun.data.sources.dataset import DatasetSource
 from sslrun.errors import UserError
 from tests.support.bands import LEVELS, SPREADS, HeldSource, tile
 
@@ -220,3 +221,9 @@ def test_an_undeclared_border_does_not_move_an_images_own_range():
     pixel_format = PixelFormat.of(data)
     np.testing.assert_allclose(pixel_format.read(HeldSource(arrays).open(0))[6:], pixel_format.read(inner), atol=1e-6)
     assert settled(tiles(8), stored=vars(data), scaling="image") == data
+
+
+def test_naming_the_colours_among_four_eight_bit_channels_keeps_the_fourth():
+    source = DatasetSource((tiles(4, bands=4) // 16).astype(np.uint8), "dataset")
+    assert settle_bands(DataConfig(), source, None, False).data.channels == "rgb"
+    assert len(settle_bands(DataConfig(rgb_bands=[0, 1, 2]), source, None, False).data.mean) == 4
