@@ -169,14 +169,16 @@ def _require_repeatable(source: DatasetSource, seen: dict[int, _Seen]) -> None:
 
 
 def _warn_if_normalised(source: DatasetSource, index: int) -> None:
-    """Floats of any range may be measurements. But three channels within 3 of zero are mostly a normalised photo."""
+    """Floats of any range may be measurements. But grey or RGB within 3 of zero is mostly a normalised photo."""
     with contextlib.suppress(UnreadableImage):
         picture = source.open(index)
-        if not isinstance(picture, ArrayPicture) or picture.bands.count != 3 or picture.bands.dtype.kind != "f":
+        if not isinstance(picture, ArrayPicture) or picture.bands.count not in (1, 3):
+            return
+        if picture.bands.dtype.kind != "f":
             return
         if picture.values().min() < 0 and np.abs(picture.values()).max() <= 3:
             log.warning(
-                f"{source.argument}[{index}] has negative values, so it counts as three bands of measurements, which "
+                f"{source.argument}[{index}] has negative values, so it counts as measurements, which "
                 "get no colour augmentation. For photographs, leave out any Normalize: sslrun normalises itself."
             )
 

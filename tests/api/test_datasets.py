@@ -111,10 +111,11 @@ def test_only_eight_bit_pictures_are_ordinary_whatever_their_type(image, ordinar
     assert bands_of(opened([image]).train.open(0)).ordinary == ordinary
 
 
-def test_normalised_photographs_get_a_warning_and_have_no_rgb_pixels(caplog):
+@pytest.mark.parametrize("photograph", [PIXELS, PIXELS[..., 0]], ids=["rgb", "grey"])
+def test_normalised_photographs_get_a_warning_and_have_no_rgb_pixels(caplog, photograph):
     opened([PIXELS * 10.0 - 1000, PIXELS / 255])
     assert not caplog.text
-    source = opened([PIXELS / 128 - 1]).train
+    source = opened([photograph / 128 - 1]).train
     assert "leave out any Normalize" in caplog.text
     with pytest.raises(UnreadableImage, match="outside 0 to 1"):
         source.open(0).pixels()

@@ -57,7 +57,8 @@ class ArrayPicture:
         if not self._is_in_range():
             raise UnreadableImage(
                 f"it has {values.dtype} values from {values.min():.3g} to {values.max():.3g}, outside 0 to "
-                f"{self._white}. Leave out any Normalize: sslrun normalises after augmenting"
+                f"{self._white}. For photographs, leave out any Normalize: sslrun normalises after augmenting. "
+                "For measurements, data.channels=all keeps the values"
             )
         return np.rint(values.astype(np.float64) * (255 / self._white)).astype(np.uint8)
 
