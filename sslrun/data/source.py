@@ -32,6 +32,10 @@ class Bands(NamedTuple):
     """The file marks pixels without data by this value."""
     bits: int | None = None
     """The file says that its integers use only this many bits of their type."""
+    takes_window: bool = False
+    """A window changes the values, as it does only for DICOM. `nodata` holds for those without one."""
+    in_pages: bool = False
+    """The bands are the pages of a file. If it is ordinary, `pixels` shows only the first."""
 
     @property
     def white(self) -> int:

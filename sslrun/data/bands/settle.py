@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from sslrun.data.bands.statistics import ValueSample, sample_values
-from sslrun.data.bands.survey import Kind, check_sample, depth_warnings, kind_of, sampled_bands
+from sslrun.data.bands.survey import Kind, band_warnings, check_sample, kind_of, sampled_bands
 from sslrun.data.config import DataConfig
 from sslrun.data.images.pixel_format import FORMAT_KEYS, PixelFormat, in_words
 from sslrun.data.source import Source
@@ -51,7 +51,7 @@ def settle_bands(
                 data, pixel_format, has_rgb_weights, _Estimates(train, pixel_format, has_rgb_weights)
             )
         all_sampled = [bands for _, sample in samples.values() for bands in sample]
-        return keys, depth_warnings(PixelFormat.of(keys), all_sampled)
+        return keys, band_warnings(PixelFormat.of(keys), all_sampled)
 
     keys, warnings = comm.json_from_first_rank(on_first_rank)
     return Settled(frozen_copy(data, **keys), warnings)

@@ -86,19 +86,42 @@ def _try(picture: Picture, pixel_format: PixelFormat | None) -> None:
         picture.pixels()
 
 
-def depth_warnings(pixel_format: PixelFormat | None, sample: list[Bands]) -> list[str]:
-    """Return a warning if the sampled images do not suit one scale."""
+def band_warnings(pixel_format: PixelFormat | None, sample: list[Bands]) -> list[str]:
+    """Return a warning for each way in which the format does not suit the sampled images."""
     if pixel_format is None:
-        deep = sum(not bands.ordinary and bands.count in _GREY_AND_RGB for bands in sample)
-        if not deep:
-            return []
-        return [
+        return _losses_in_rgb(sample)
+    if not pixel_format.window:
+        return _unsuitable_range(pixel_format, sample)
+    others = sum(not bands.takes_window for bands in sample)
+    if not others:
+        return []
+    return [
+        f"data.window applies only to DICOM files, and {others} of {len(sample)} sampled images are none. "
+        "For those, data.low and data.high choose the values."
+    ]
+
+
+def _losses_in_rgb(sample: list[Bands]) -> list[str]:
+    warnings = []
+    deep = sum(not bands.ordinary and bands.count in _GREY_AND_RGB for bands in sample)
+    if deep:
+        warnings.append(
             f"{deep} of {len(sample)} sampled images have more than 8 bits, and are reduced to 8-bit RGB. "
             "data.channels=all keeps their depth, and data.scaling=image suits a mix of depths."
-        ]
+        )
+    paged = sum(bands.ordinary and bands.in_pages for bands in sample)
+    if paged:
+        warnings.append(
+            f"{paged} of {len(sample)} sampled images have several pages, and only the first is used. "
+            "If the pages are channels, add data.channels=all."
+        )
+    return warnings
+
+
+def _unsuitable_range(pixel_format: PixelFormat, sample: list[Bands]) -> list[str]:
     fitting = [bands for bands in sample if bands.count in (1, pixel_format.band_count)]
     eight_bits = [bands.dtype.itemsize == 1 for bands in fitting]
-    if pixel_format.scaling == "image" or pixel_format.window or not any(eight_bits):
+    if pixel_format.scaling == "image" or not any(eight_bits):
         return []
     if not all(eight_bits):
         return ["Some images have 8 bits and others have more, and one range serves both. Try data.scaling=image."]

@@ -67,7 +67,8 @@ class Dicom(Raster):
         self._grey = None
         if header.SamplesPerPixel == 1 and not self._has_palette:
             self._grey = GreyScale(header, self._frame)
-        self._bands = self._declared_bands()
+        padding = self._grey.padding() if self._grey else None
+        self._bands = self._declared_bands()._replace(takes_window=True, nodata=padding)
 
     @property
     def bands(self) -> Bands:

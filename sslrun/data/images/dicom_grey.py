@@ -35,6 +35,17 @@ class GreyScale:
             return 1 - values
         return self._sum_of_extremes() - values
 
+    def padding(self) -> float | None:
+        """Return the shown value that fills what the scanner did not see, such as the corners of a CT slice."""
+        header = self._header
+        stored = header.get("PixelPaddingValue")
+        # A table may give the padding the same entry as measurements.
+        if not isinstance(stored, int) or self._has_table:
+            return None
+        if header.get("PixelRepresentation") and stored >= 2**15:  # Some scanners write a negative one as unsigned.
+            stored -= 2**16
+        return float(self.shown(np.array([stored]), None)[0])
+
     def _in_modality_units(self, stored: np.ndarray) -> np.ndarray:
         if self._has_table:
             return self._looked_up(stored, self._modality.ModalityLUTSequence[0])

@@ -113,7 +113,10 @@ class PixelFormat:
 
     def measured(self, values: np.ndarray, picture: Picture) -> np.ndarray | None:
         """Return which of the picture's values are neither NaN nor a mark of missing data, or None if all are."""
-        nodata = bands_of(picture).nodata if self.nodata is None else self.nodata
+        bands = bands_of(picture)
+        nodata = self.nodata
+        if nodata is None and not (self.window and bands.takes_window):
+            nodata = bands.nodata
         measured = None
         if values.dtype.kind == "f":
             measured = np.abs(values) < np.float32(LARGEST_MEASUREMENT)

@@ -64,7 +64,7 @@ class Tiff(Raster):
         if self._pages_are_rows:
             count = page.imagewidth
         bits = self._bits if self._bits < 8 * dtype.itemsize and not ordinary else None
-        return Bands(count, dtype, ordinary, declared_nodata(page), bits)
+        return Bands(count, dtype, ordinary, declared_nodata(page), bits, in_pages=len(self._pages) > 1)
 
     @property
     def is_only_pixels(self) -> bool:

@@ -12,7 +12,9 @@ from pydicom import uid
 from pydicom.fileset import FileSet
 
 from sslrun.commands.pack.write import write_pack
+from sslrun.data.bands.settle import settle_bands
 from sslrun.data.config import DataConfig, PackConfig
+from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.index import cache
 from sslrun.data.source import bands_of, values_of
 from sslrun.data.splits import open_splits
@@ -36,6 +38,10 @@ def opened(name="folder", path="d", **keys):
 
 def names_of(splits):
     return [Path(splits.train.name(index)).name for index in range(len(splits.train))]
+
+
+def settled(**keys):
+    return settle_bands(DataConfig(**keys), opened().train, None, has_rgb_weights=False)
 
 
 def packed(shorter_side=None, **keys):
@@ -155,3 +161,30 @@ def test_a_pack_keeps_a_dicom_file_whole_and_says_so(caplog):
     save_dicom("d/a.dcm", dicom(random_values((40, 40), "u2")))
     assert packed(shorter_side=16).content(0) == Path("d/a.dcm").read_bytes()
     assert "1 DICOM files keep their size" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "padding"), [("SS", -2000), ("US", 2**16 - 2000)])
+def test_the_padding_of_a_ct_slice_counts_in_no_estimate(kind, padding):
+    values = np.random.default_rng(0).integers(0, 2000, (32, 32), np.int16)
+    values[:8] = -2000
+    dataset = dicom(values, RescaleSlope=1, RescaleIntercept=-1024)
+    dataset.add_new("PixelPaddingValue", kind, padding)
+    save_dicom("d/a.dcm", dataset)
+    data = settled().data
+    assert data.low[0] == pytest.approx(-1024, abs=20) and data.mean[0] == pytest.approx(0.5, abs=0.03)
+    assert not PixelFormat.of(data).read(opened().train.open(0))[:8].any()
+
+
+def test_padding_with_zero_does_not_mark_what_a_window_makes_black():
+    dataset = dicom(np.repeat(np.uint16([100, 3000]), 512).reshape(32, 32))
+    dataset.add_new("PixelPaddingValue", "US", 0)
+    save_dicom("d/a.dcm", dataset)
+    data, warnings = settled(window=[1500, 400])
+    assert data.mean[0] == pytest.approx(0.5, abs=0.03) and not warnings
+
+
+def test_a_window_for_other_files_and_unused_pages_get_a_warning():
+    tifffile.imwrite("d/a.tif", random_values((3, 20, 20), "u1"), photometric="minisblack", metadata=None)
+    assert "several pages, and only the first is used" in settled().warnings[0]
+    assert "data.window applies only to DICOM" in settled(window=[40, 400]).warnings[0]
+    assert not settled(channels="all").warnings
