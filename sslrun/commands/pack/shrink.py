@@ -49,10 +49,11 @@ def stored_form(config: PackConfig, data: DataConfig, source: Source, index: int
 def _with_all_bands(picture: Picture, shape: tuple[int, int], given_nodata: float | None) -> Stored:
     values = values_of(picture)
     original_bytes = _original_bytes(picture, values)
-    nodata = bands_of(picture).nodata if given_nodata is None else given_nodata
+    bands = bands_of(picture)
+    nodata = bands.nodata if given_nodata is None else given_nodata
     if shape != picture.shape:
         values = shrunk_bands(values, shape, nodata)
-    return Stored(as_tiff(values, nodata), "tiff", original_bytes)
+    return Stored(as_tiff(values, nodata, bands.bits), "tiff", original_bytes)
 
 
 def _in_rgb(picture: Picture, shape: tuple[int, int], quality: int) -> Stored:

@@ -7,7 +7,20 @@ import tifffile
 import torch
 import torch.nn.functional as F
 
-from sslrun.data.images.pixel_format import LARGEST_MEASUREMENT
+from sslrun.data.bands.statistics import sample_values
+from sslrun.data.bands.survey import kind_of, sampled_bands
+from sslrun.data.images.pixel_format import LARGEST_MEASUREMENT, PixelFormat
+from sslrun.data.images.tiff_values import OUR_SOFTWARE
+from sslrun.data.source import Source
+
+
+def undeclared_nodata(source: Source) -> float | None:
+    """Return the mark of missing data that a training would find. Once it is averaged, nothing could find it."""
+    kind = kind_of(sampled_bands(source))
+    if kind.ordinary:
+        return None
+    every_band = PixelFormat(kind.band_count, channels=tuple(range(kind.band_count)))
+    return sample_values(source, every_band).pixel_format.nodata
 
 
 def shrunk_bands(values: np.ndarray, shape: tuple[int, int], nodata: float | None) -> np.ndarray:
@@ -36,8 +49,13 @@ def _resized(band: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     return F.interpolate(torch.from_numpy(band)[None, None], shape, mode="bilinear", antialias=True)[0, 0].numpy()
 
 
-def as_tiff(values: np.ndarray, nodata: float | None) -> bytes:
-    """Return an uncompressed TIFF file of [height, width, bands]."""
+def as_tiff(values: np.ndarray, nodata: float | None, bits: int | None) -> bytes:
+    """Return an uncompressed TIFF file of [height, width, bands]. `nodata` and `bits` are as in `Bands`."""
+    tags: list[tuple[int, str, int, str | int, bool]] = []
+    if nodata is not None:
+        tags.append((tifffile.TIFF.TAGS["GDAL_NODATA"], "s", 0, f"{nodata:.17g}", True))
+    if bits is not None and 8 < bits < 16:  # Or else a 10-bit photograph would be almost black in 8-bit RGB.
+        tags.append((tifffile.TIFF.TAGS["MaxSampleValue"], "H", 1, 2**bits - 1, True))
     file = io.BytesIO()
     tifffile.imwrite(
         file,
@@ -45,6 +63,7 @@ def as_tiff(values: np.ndarray, nodata: float | None) -> bytes:
         photometric="minisblack",
         planarconfig="contig" if values.shape[2] > 1 else None,
         metadata=None,
-        extratags=[] if nodata is None else [(tifffile.TIFF.TAGS["GDAL_NODATA"], "s", 0, f"{nodata:.17g}", True)],
+        software=OUR_SOFTWARE,
+        extratags=tags,
     )
     return file.getvalue()

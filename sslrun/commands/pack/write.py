@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from sslrun.commands.pack.shrink import stored_form
+from sslrun.commands.pack.shrink_bands import undeclared_nodata
 from sslrun.data.config import DataConfig, PackConfig
 from sslrun.data.loading.map_images import map_images
 from sslrun.data.loading.unreadable import list_skipped, too_many_unreadable
@@ -18,6 +19,7 @@ from sslrun.data.source import Source, UnreadableImage
 from sslrun.data.sources.packed import PackWriter
 from sslrun.data.splits import open_splits
 from sslrun.errors import RunError, UserError
+from sslrun.settings import frozen_copy
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,10 @@ def write_pack(data: DataConfig, config: PackConfig, out: Path) -> None:
     splits = open_splits(data, match=False)
     for warning in splits.warnings:
         log.warning(warning)
+    if config.shorter_side is not None and data.nodata is None:
+        data = frozen_copy(data, nodata=undeclared_nodata(splits.train))
+        if data.nodata is not None:
+            log.info(f"{data.nodata:g} marks missing data, and counts in no average.")
     # Hidden until it is whole, so that an interrupted pack cannot be mistaken for a smaller one.
     unfinished = out / ".unfinished"
     existed = out.exists()

@@ -17,7 +17,7 @@ from sslrun.data.images.raster import (
     without_log,
 )
 from sslrun.data.images.stored import Stored
-from sslrun.data.images.tiff_values import Page, declared_nodata, page_values
+from sslrun.data.images.tiff_values import Page, declared_nodata, page_values, used_bits
 from sslrun.data.source import Bands, Region, Window, cut
 
 _COLORS: dict[int, int] = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
@@ -36,7 +36,7 @@ class Tiff(Raster):
             raise ValueError("the TIFF file is cut short or has no image")
         page = self._tiff.pages.first
         self._page = page
-        self._bits = page.bitspersample if isinstance(page.bitspersample, int) else 8
+        self._bits = used_bits(page)
         self.size = (page.imagewidth, page.imagelength)
         self._stack = _declared_stack(self._tiff)
         self._pages_are_rows = self._stack is not None and _pages_are_rows(self._stack)

@@ -12,6 +12,9 @@ from sslrun.data.source import Region
 
 Page = tifffile.TiffPage | tifffile.TiffFrame
 
+OUR_SOFTWARE = "sslrun"
+"""The files that `pack` writes have this in their Software tag."""
+
 
 def page_values(stored: Stored, page: Page, box: Region) -> np.ndarray:
     """Return all samples of the box as they are stored, [height, width, samples]."""
@@ -34,6 +37,13 @@ def declared_nodata(page: tifffile.TiffPage) -> float | None:
         limits = np.finfo(page.dtype)
         return float(page.dtype.type(min(max(value, float(limits.min)), float(limits.max))))
     return value
+
+
+def used_bits(page: tifffile.TiffPage) -> int:
+    """Return the bits of a sample. Only in our own files is MaxSampleValue white: others use it for statistics."""
+    if page.software == OUR_SOFTWARE and "MaxSampleValue" in page.tags:
+        return int(page.tags["MaxSampleValue"].value).bit_length()
+    return page.bitspersample if isinstance(page.bitspersample, int) else 8
 
 
 def _layout(page: Page) -> tifffile.TiffPage:

@@ -188,3 +188,18 @@ def test_a_window_for_other_files_and_unused_pages_get_a_warning():
     assert "several pages, and only the first is used" in settled().warnings[0]
     assert "data.window applies only to DICOM" in settled(window=[40, 400]).warnings[0]
     assert not settled(channels="all").warnings
+
+
+def test_a_pack_finds_an_undeclared_mark_before_it_averages():
+    values = np.random.default_rng(0).integers(600, 800, (64, 64, 5), np.int16)
+    values[:, :33] = -9999
+    np.save("d/a.npy", values)
+    picture = packed(16).open(0)
+    assert bands_of(picture).nodata == -9999 and values_of(picture)[:, 8:].min() >= 600
+
+
+@pytest.mark.parametrize(("signature", "count"), [(b"P5", 1), (b"P6", 3)])
+def test_a_shrunk_ten_bit_photograph_keeps_its_brightness(signature, count):
+    Path("d/a.ppm").write_bytes(signature + b" 32 32 1023\n" + np.full((32, 32, count), 802, ">u2").tobytes())
+    picture = packed(16).open(0)
+    assert (picture.pixels() == 200).all() and (values_of(picture) == 802).all()
