@@ -74,8 +74,10 @@ def _schema(section: str, values: Any) -> type:
 
 def _with_model_keys_apart(teacher: Any) -> Any:
     """Return the `teacher` section with the keys that it shares with `model` moved to `teacher.model`."""
-    if not isinstance(teacher, Mapping) or not isinstance(teacher.get("model") or {}, Mapping):
+    if not isinstance(teacher, Mapping):
         return teacher  # `fill` refuses it.
+    if not isinstance(teacher.get("model") or {}, Mapping):
+        raise UserError(f"teacher.model holds keys, and not a name.\nWrite teacher.name={teacher['model']}.")
     own_names = [field.name for field in dataclasses.fields(TeacherConfig)]
     own = {name: value for name, value in teacher.items() if name in own_names}
     model = dict(teacher.get("model") or {}) | {name: value for name, value in teacher.items() if name not in own}

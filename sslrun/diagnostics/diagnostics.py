@@ -121,8 +121,11 @@ class Diagnostics:
     def can_judge(self) -> bool:
         """Return whether the run measures anything by which it could be worse than `model.weights`."""
         has_labels = self.validator is not None and self.validator.has_labels
-        has_signs = self.feature_sampler is not None and self.config.health
-        return self.judge.pretrained and any((has_labels, has_signs, self.leave_one_out, self.mask_scorer))
+        return self.judge.pretrained and any((has_labels, self._judges_by_signs, self.leave_one_out, self.mask_scorer))
+
+    @property
+    def _judges_by_signs(self) -> bool:
+        return self.feature_sampler is not None and self.config.health and not self.judge.has_teacher
 
     def validation_due(self, progress: Progress) -> bool:
         """Return whether this is a validation step with anything to measure."""
@@ -152,7 +155,7 @@ class Diagnostics:
         sample = None
         if self.feature_sampler:
             sample = self.feature_sampler(between_batches)
-            if self.config.health:
+            if self._judges_by_signs:
                 findings.results[FEATURES] = self.feature_sampler.results(sample)
         if self.teacher_scores:
             findings.metrics |= self.teacher_scores(sample, between_batches)

@@ -47,6 +47,8 @@ class Judge:
     """The size and normalisation of the images. Results compare only if these are equal."""
     advice: str
     """What a run that gets worse should change."""
+    has_teacher: bool = False
+    """The signs without labels measure how much of the start is left, and a teacher's student is meant to leave it."""
     judgements: list[Judgement] = field(default_factory=list)
     start: StartRecord = field(init=False)
 
@@ -103,7 +105,9 @@ class Judge:
         else:
             outcome = UNKNOWN
             clearly_worse = False
-            summary = wording.not_judged(self.pretrained, lacks_start=len(pairs) < len(measured))
+            summary = wording.not_judged(
+                self.pretrained, lacks_start=len(pairs) < len(measured), has_teacher=self.has_teacher
+            )
         # From scratch, a healthy run may score below random features at first.
         return Judgement(step, outcome, clearly_worse and self.pretrained, tests + signs, summary)
 

@@ -83,13 +83,13 @@ class TeacherScores:
 
     def _features(self, source: Source, indices: np.ndarray, between: BetweenBatches) -> tuple[np.ndarray, Tensor]:
         """Return on rank 0 the readable ones of the `indices`, and their features."""
-        if source not in self.readers:
+        if source in self.readers:
+            indices, features = self.readers[source].whole_image_features(indices, lambda share: between())
+        else:
             indices, features = self.encoder.whole_image_features(source, indices, lambda share: between())
-        elif comm.rank() == 0:
-            indices, features = self.readers[source].whole_image_features(indices)
         if comm.rank():
             return indices[:0], torch.empty(0)
-        return indices, features.to(self.encoder.precision.device, self.encoder.precision.dtype)
+        return indices, features.to(self.encoder.precision.device)
 
     def _labelled(self, source: Source, indices: np.ndarray, between: BetweenBatches) -> tuple[Tensor, Tensor]:
         indices, features = self._features(source, indices, between)

@@ -35,10 +35,10 @@ def without_labels(step: int, outcome: str, signs: list[Comparison]) -> str:
     )
 
 
-def not_judged(pretrained: bool, lacks_start: bool) -> str:
+def not_judged(pretrained: bool, lacks_start: bool, has_teacher: bool) -> str:
     if lacks_start:
         cause = "the run has no record of step 0 with these images and settings. `sslrun compare` can score both"
-    elif pretrained:
+    elif pretrained and not has_teacher:
         cause = f"that takes labels, or monitor.health=true and at least {FEWEST_IMAGES} different images in its sample"
     else:
         cause = "that takes labelled validation images, or training labels and monitor.knn_images above 0"

@@ -9,10 +9,11 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -20,11 +21,15 @@ from torch.utils.data import Dataset
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.loading.workers import in_workers
 from sslrun.data.source import Source, UnreadableImage, values_of
+from sslrun.errors import UserError
 from sslrun.runtime import comm
+from sslrun.runtime.processes import control
 from sslrun.runtime.rank_sync import Advance
 from sslrun.teacher.chunk_file import ChunkFormat
 from sslrun.teacher.config import TeacherConfig
 from sslrun.teacher.encoder import CHUNK_IMAGES, Group, TeacherEncoder
+
+Content = TypeVar("Content")
 
 FORMAT = 1
 """Raise it with any change to the files, to the fixed views or to how pixels reach the teacher."""
@@ -111,6 +116,24 @@ def find_files(
         for view in range(config.cache_views)
     ]
     return CacheFiles(source, chunk_format(encoder), chunks)
+
+
+def once_visible(path: Path, read: Callable[[Path], Content | None], deadline: float) -> Content:
+    """Return what `read` makes of a file that another rank has written, waiting until `time.monotonic()` is `deadline`.
+
+    A network file system may remember for a while that the name was missing.
+    """
+    while True:
+        content = read(path)
+        control.beat()
+        if content is not None:
+            return content
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"Rank {comm.rank()} cannot see {str(path)!r} of the teacher's cache.\n"
+                "Choose a teacher.cache_dir on a file system that all nodes share."
+            )
+        time.sleep(0.5)
 
 
 def from_all_ranks(own: list[Any]) -> list[Any]:

@@ -1,7 +1,6 @@
 """Reads the teacher's cached outputs for each batch, in the loader's workers."""
 
 import contextlib
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +8,12 @@ import torch
 from torch import Tensor
 
 from sslrun.data.config import ViewsConfig
+from sslrun.data.source import Picture, Source, UnreadableImage
 from sslrun.data.views.crops import Crops
 from sslrun.errors import UserError
 from sslrun.runtime import comm
-from sslrun.runtime.processes import control
-from sslrun.teacher.cache import CacheFiles, Chunk
+from sslrun.runtime.rank_sync import Advance
+from sslrun.teacher.cache import CacheFiles, Chunk, once_visible
 from sslrun.teacher.chunk_file import ChunkFormat
 from sslrun.teacher.encoder import CHUNK_IMAGES
 from sslrun.teacher.modules import extra_name
@@ -56,18 +56,21 @@ class StandInReader:
 class CacheReader(StandInReader):
     """Pairs each of the student's views with the cached view of its image that overlaps it most."""
 
-    def __init__(self, files: CacheFiles, views: ViewsConfig, float_type: torch.dtype, patience_s: float) -> None:
-        """The cache must be complete. A network file system gets `patience_s` to show this rank the others' files."""
+    def __init__(self, files: CacheFiles, views: ViewsConfig, float_type: torch.dtype, deadline: float) -> None:
+        """The cache must be complete. `once_visible` explains the `deadline`."""
         super().__init__(files.format, views, float_type)
         self._files = files
-        deadline = time.monotonic() + patience_s
         of_views = [[self._boxes_of(chunk, deadline) for chunk in chunks] for chunks in files.chunks]
         self._boxes = np.stack([np.concatenate(boxes) for boxes in of_views], axis=1)  # [images, cached views, 4]
+        self._lacking = np.isnan(self._boxes).any(axis=(1, 2))
+        self.source = files.source
+        """A loader must take its images from this, in which those that the cache lacks are unreadable."""
+        if self._lacking.any():
+            self.source = _WithoutLacking(files.source, self._lacking)
 
     def __call__(self, crops: Crops) -> dict[str, Tensor]:
         indices, keys = crops.samples
         cached_boxes = self._boxes[indices]
-        self._require_encoded(indices, cached_boxes)
         extras = {}
         for view, boxes in enumerate(crops.boxes.swapaxes(0, 1)):
             chosen = overlaps(boxes[:, None], cached_boxes).argmax(axis=1)
@@ -75,15 +78,18 @@ class CacheReader(StandInReader):
             extras |= self._named(view, self._rows(indices, chosen), placement)
         return extras
 
-    def whole_image_features(self, indices: np.ndarray) -> tuple[np.ndarray, Tensor]:
-        """Return those of the `indices` that were readable, and the features of their view 0."""
-        indices = indices[~np.isnan(self._boxes[indices, 0, 0])]
-        features = torch.empty(len(indices), self.format.feature_dim, dtype=self.format.dtype)
-        for start in range(0, len(indices), CHUNK_IMAGES):
+    def whole_image_features(self, indices: np.ndarray, advance: Advance) -> tuple[np.ndarray, Tensor]:
+        """Return those of the `indices` that were readable, and the features of their view 0. All ranks take part."""
+        indices = indices[~self._lacking[indices]]
+        features = torch.zeros(len(indices), self.format.feature_dim, dtype=self.float_type)
+        for first in range(0, len(indices), CHUNK_IMAGES * comm.world_size()):
+            advance(first / len(indices))
+            start = first + CHUNK_IMAGES * comm.rank()
             part = indices[start : start + CHUNK_IMAGES]
-            features[start : start + CHUNK_IMAGES], _ = self.format.outputs(self._rows(part, np.zeros_like(part)))
-            control.beat()
-        return indices, features
+            if len(part):
+                features[start : start + len(part)], _ = self.format.outputs(self._rows(part, np.zeros_like(part)))
+        # Each row comes from one rank, so adding over the ranks is exact.
+        return indices, comm.sum_(features)
 
     def _rows(self, indices: np.ndarray, cached_views: np.ndarray) -> np.ndarray:
         rows = np.empty((len(indices), self.format.row_bytes), np.uint8)
@@ -99,23 +105,25 @@ class CacheReader(StandInReader):
                 )
         return rows
 
-    def _require_encoded(self, indices: np.ndarray, cached_boxes: np.ndarray) -> None:
-        lacking = indices[np.isnan(cached_boxes).any(axis=(1, 2))]
-        if len(lacking):
-            raise UserError(
-                f"{self._files.source.name(int(lacking[0]))!r} was unreadable when the teacher's cache was built, "
-                "and is readable now.\nRun the same command again, which adds it and goes on from a checkpoint."
-            )
-
     def _boxes_of(self, chunk: Chunk, deadline: float) -> np.ndarray:
-        while True:
-            boxes = self._files.boxes(chunk)
-            control.beat()
-            if boxes is not None:
-                return boxes
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"Rank {comm.rank()} cannot see {str(chunk.path)!r} of the teacher's cache.\n"
-                    "Choose a teacher.cache_dir on a file system that all nodes share."
-                )
-            time.sleep(0.5)
+        return once_visible(chunk.path, lambda _: self._files.boxes(chunk), deadline)
+
+
+class _WithoutLacking(Source):
+    """The student may well read a crop of a damaged file, of which the teacher could not read the whole."""
+
+    def __init__(self, source: Source, lacking: np.ndarray) -> None:
+        super().__init__(source.labels, source.classes)
+        self._source = source
+        self._lacking = lacking
+        self.in_memory = source.in_memory
+        self.digest = source.digest
+
+    def name(self, index: int) -> str:
+        return self._source.name(index)
+
+    def open(self, index: int) -> Picture:
+        picture = self._source.open(index)  # Its own reason comes first, if it has one.
+        if self._lacking[index]:
+            raise UnreadableImage("it could not be decoded whole for the teacher's cache")
+        return picture

@@ -19,6 +19,7 @@ from sslrun.data.sampler import Samples
 from sslrun.data.source import Source
 from sslrun.data.views.crops import Crops, random_boxes
 from sslrun.errors import UserError
+from sslrun.models.placeholders import placeholder_weights
 from sslrun.runtime import comm
 from sslrun.runtime.precision import Precision
 from sslrun.runtime.processes import control
@@ -103,12 +104,18 @@ class TeacherEncoder:
         """Load the teacher on rank 0 and send it to all, unless they have it. It must come before any encoding."""
         if self._network is not None:
             return
-        network = TeacherNetwork(self.spec, self.data.mean, self.data.std).to(self.precision.dtype)
-        network.round_weights(self.precision.autocast_dtype)
-        network.to(self.precision.device)
-        if comm.world_size() > 1:
-            for tensor in network.state_dict().values():
-                dist.broadcast(tensor, 0)
+        with placeholder_weights(enabled=comm.rank() > 0):
+            network = TeacherNetwork(self.spec, self.data.mean, self.data.std)
+        layers = network.roundable_layers(self.precision.autocast_dtype)
+        rounded = {id(weight) for layer in layers for weight in layer.parameters()}
+        # One tensor at a time, so that neither a host nor a device holds more than it keeps.
+        for tensor in (*network.parameters(), *network.buffers()):
+            dtype = self.precision.dtype if tensor.is_floating_point() else tensor.dtype
+            if id(tensor) in rounded:
+                dtype = self.dtype
+            tensor.data = tensor.data.to(self.precision.device, dtype, copy=True).contiguous()
+            if comm.world_size() > 1:
+                dist.broadcast(tensor.data, 0)
         self._network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def unload(self) -> None:

@@ -50,10 +50,11 @@ class TeacherSpec:
         if comm.rank():
             with torch.random.fork_rng(devices=[]):
                 return build_backbone(self.model, self.input.size)
-        network = load_network(NetworkChoice(NetworkRunConfig(), self.model, self.input.size))
+        cure = "Keep the teacher as it is while the run lasts."
+        try:
+            network = load_network(NetworkChoice(NetworkRunConfig(), self.model, self.input.size))
+        except UserError as error:
+            raise UserError(f"teacher.weights: {self.model.weights!r} can no longer be read.\n{cure}") from error
         if network.checksum != self.checksum:
-            raise UserError(
-                f"teacher.weights: {self.model.weights!r} has changed since this command began.\n"
-                "Give the teacher as a file that stays as it is."
-            )
+            raise UserError(f"teacher.weights: {self.model.weights!r} has changed since this command began.\n{cure}")
         return network.backbone

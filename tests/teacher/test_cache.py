@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,12 @@ from PIL import Image
 
 from sslrun.commands.train.assembly import assemble
 from sslrun.commands.train.plan import make_plan
+from sslrun.data.images.decode import EncodedImage
 from sslrun.data.sampler import StepSampler
+from sslrun.data.source import UnreadableImage
 from sslrun.errors import UserError
+from sslrun.runtime import comm
+from sslrun.runtime.rank_sync import ignore_progress
 from sslrun.teacher import cache, cache_reader, encoder
 from sslrun.teacher.encoder import TeacherEncoder
 from tests.support import simulated_cuda
@@ -49,6 +54,10 @@ def opened(*overrides):
     """Build the cache in this process, and return the objects of the run."""
     plan = make_plan(config_of(*overrides, "run.dir=unused", "data.workers=0"), 1)
     return assemble(plan, precision_of(plan.config), cores=1)
+
+
+def cached_features(assembly, count):
+    return assembly.loaders[0].extras.whole_image_features(np.arange(count), ignore_progress)
 
 
 def first_batch(assembly, images=12):
@@ -161,11 +170,11 @@ def test_an_image_that_changed_in_place_is_encoded_again_though_its_size_and_tim
     for number in range(40):
         write_image(Path(f"flat/{number:02}.bmp"), seed=number)
     common = cached(["data=folder", "data.path=flat"], "teacher.cache_views=1")
-    before = opened(*common).loaders[0].extras.whole_image_features(np.arange(40))[1]
+    before = cached_features(opened(*common), 40)[1]
     times = os.stat("flat/21.bmp")
     write_image(Path("flat/21.bmp"), seed=99)
     os.utime("flat/21.bmp", ns=(times.st_atime_ns, times.st_mtime_ns))
-    after = opened(*common).loaders[0].extras.whole_image_features(np.arange(40))[1]
+    after = cached_features(opened(*common), 40)[1]
     assert (before != after).any(1).nonzero().flatten().tolist() == [21]
     assert len(files()) == 3 + 1
 
@@ -176,13 +185,10 @@ def test_an_unreadable_image_is_replaced_and_added_once_it_is_readable(monkeypat
     common = cached(["data=folder", "data.path=train"], "data.max_bad_fraction=0.1", "teacher.cache_views=1")
     assert "Unreadable images: 1" in train(*common, "run.dir=run")
     before = files()
-    assert opened(*common).loaders[0].extras.whole_image_features(np.arange(3))[0].tolist() == [1, 2]
+    assert cached_features(opened(*common), 3)[0].tolist() == [1, 2]
     assert files() == before
 
     # As when a codec was missing: the bytes stay the same.
-    from sslrun.data.images.decode import EncodedImage
-    from sslrun.data.source import UnreadableImage
-
     decode = EncodedImage.pixels
     failing = Path("train/ant/003.png").read_bytes()
 
@@ -194,10 +200,10 @@ def test_an_unreadable_image_is_replaced_and_added_once_it_is_readable(monkeypat
     shutil.rmtree("cache")
     with monkeypatch.context() as patch:
         patch.setattr(EncodedImage, "pixels", without_a_codec)
-        assembly = opened(*common)
-    with pytest.raises(UserError, match=r"003\.png' was unreadable when the teacher's cache was built"):
-        first_batch(assembly, 40)
-    assert opened(*common).loaders[0].extras.whole_image_features(np.arange(3))[0].tolist() == [1, 2]
+        assembly = opened(*common, "data.cache_mb=0")
+    assert 1 not in first_batch(assembly, 40).indices
+    assert assembly.loaders[0].skipped[1] == "it could not be decoded whole for the teacher's cache"
+    assert cached_features(opened(*common), 3)[0].tolist() == [1, 2]
 
 
 def test_a_damaged_file_is_never_trained_on_and_is_made_again(images):
@@ -215,8 +221,6 @@ def test_a_damaged_file_is_never_trained_on_and_is_made_again(images):
 
 def slow_teacher():
     """Note each file that is computed, and take long enough over it to be interrupted."""
-    import time
-
     encode = TeacherEncoder.encode
 
     def slowly(*arguments, **options):
@@ -274,6 +278,16 @@ def test_a_disk_without_room_is_refused_before_anything_is_encoded(images):
     assert not files()
     Path("file").touch()
     assert "teacher.cache_dir: " in refused(*cached(images, "teacher.cache_dir=file/cache"))
+
+
+@pytest.mark.full
+def test_a_folder_that_a_rank_cannot_see_is_named_as_such(images):
+    def on_another_node():
+        is_dir = Path.is_dir
+        Path.is_dir = lambda path: is_dir(path) and not (comm.rank() and path.parent.name == "cache")
+
+    common = cached(images, "distributed.nproc=2", "distributed.timeout_s=6")
+    assert "a file system that all nodes share" in refused(*common, before=on_another_node)
 
 
 @pytest.mark.slow

@@ -15,12 +15,22 @@ from torch.distributed.tensor import DTensor
 import sslrun
 from sslrun.commands.train.method import build_learner, build_method
 from sslrun.data.splits import open_splits
+from sslrun.data.views.resize import resized_crop
 from tests.manual.pages import examples
 from tests.support.commands import ROOT, SMALL, Command, checkpoints, difference, metrics, refused, saved_state, train
+from tests.support.masks import write_scenes
 from tests.support.methods import full, small
 from tests.support.objects import config_of, precision_of, started_learner, steps_of
 from tests.support.ranks import on_ranks
-from tests.support.teachers import small_teacher, teacher_backbone, write_teacher
+from tests.support.starts import start
+from tests.support.teachers import (
+    TEACHER_MEAN,
+    TEACHER_SIZE,
+    TEACHER_STD,
+    small_teacher,
+    teacher_backbone,
+    write_teacher,
+)
 
 STUDENT = ["loss=distill", "model.width=4", *SMALL, "train.steps=4"]
 
@@ -40,6 +50,7 @@ def test_a_checkpoint_holds_the_checksum_and_a_changed_or_missing_teacher_is_ref
     assert f"teacher.weights holds another teacher: {path} with checksum {checksum} before" in refused(*common)
     common.append("teacher.weights=moved.safetensors")
     assert "the teacher's heads: 2 before, 4 now" in refused(*common, "teacher.heads=4")
+    assert "teacher.size=26 is not a multiple" in refused(*common, "teacher.size=26")
     assert "teacher.cache_views: 0 before, 1 now" in refused(*common, "teacher.cache_views=1")
     train(*common, "train.stop_at=3")
     train("--config-path", "run", "--config-name", "config")
@@ -58,10 +69,10 @@ def test_a_run_is_a_teacher_and_may_go_on_training_meanwhile(images):
     views = torch.randn(3, 3, 32, 32)
     torch.testing.assert_close(method.float().teacher.network(views, with_patches=False)[0], backbone(views))
 
-    train(*common, "run.dir=whole")
+    assert "The teacher: Its run has not finished" in train(*common, "run.dir=whole")
     train(*common, "run.dir=broken", "train.stop_at=2", "distributed.nproc=2")
     train(*own)
-    train(*common, "run.dir=broken", "distributed=fsdp", "distributed.nproc=2")
+    train(*common, "run.dir=broken", "distributed=fsdp", "distributed.nproc=2", "run.accept_changes=true")
     assert difference("broken", "whole") < 1e-9
 
 
@@ -73,6 +84,7 @@ def test_a_run_is_a_teacher_and_may_go_on_training_meanwhile(images):
         ("loss=distill teacher.weights=teacher.safetensors", "add teacher.heads=NUMBER"),
         ("loss=distill teacher.weights=teacher.safetensors teacher.haeds=2", "Did you mean teacher.heads?"),
         ("loss=distill teacher.weights=teacher.safetensors teacher.heads=2 teacher.size=30", "teacher.size=30 is not"),
+        ("loss=distill teacher.weights=teacher.safetensors teacher.model=timm", "Write teacher.name=timm"),
         ("loss=distill teacher.weights=model.safetensors", "/model.safetensors"),
         ("loss=distill teacher.weights=teacher.safetensors teacher.heads=2 teacher.mean=[0.5]", "teacher.mean"),
     ],
@@ -114,9 +126,6 @@ def teacher_outputs(method, config, dtype):
 
 def teachers_knn(config):
     """By scikit-learn, on the whole images."""
-    from sslrun.data.views.resize import resized_crop
-    from tests.support.teachers import TEACHER_MEAN, TEACHER_SIZE, TEACHER_STD
-
     splits = open_splits(config.data)
     sets = []
     for source in (splits.train, splits.val):
@@ -130,8 +139,6 @@ def teachers_knn(config):
 
 @pytest.mark.parametrize("options", ["teacher.cache_views=0 distributed.nproc=2", "teacher.cache_views=1"])
 def test_the_verdict_shows_the_student_beside_the_teacher_and_its_own_start(images, options):
-    from tests.support.starts import start
-
     common = [*images, *SMALL, *start("convnet", "distill"), "train.steps=3", "train.precision=fp64"]
     output = train(*common, *options.split(), "teacher.cache_dir=cache", "run.dir=run")
     (_, first), *_, (_, last) = metrics("run", "val/knn_top1")
@@ -144,9 +151,13 @@ def test_without_labels_the_verdict_shows_how_near_the_student_has_come(images):
     Path("flat").mkdir()
     for path in Path(images[1].partition("=")[2]).glob("*/*.png"):
         shutil.copy(path, "flat")
-    output = train("data=folder", "data.path=flat", *STUDENT, *small_teacher(), "train.steps=40", "run.dir=run")
-    before, after = re.search(r"shared with the teacher: (\d+)% untrained, (\d+)% at step 40", output).groups()
+    output = train(
+        "data=folder", "data.path=flat", *SMALL, *start("convnet", "distill"), "train.steps=40", "run.dir=run"
+    )
+    before, after = re.search(r"shared with the teacher: (\d+)% at the start, (\d+)% at step 40", output).groups()
     assert int(after) > int(before)
+    # Leaving its start is no sign of ruin in a student.
+    assert "Not tested against the starting weights: that takes labelled" in output
 
 
 @pytest.mark.parametrize("views", [full(0), 1])
@@ -182,3 +193,17 @@ def test_a_users_method_gets_the_teacher(images, views):
     train(*common, "run.dir=two", "distributed=fsdp", "distributed.nproc=2", before=findable)
     assert difference("one", "two") < 1e-9
     assert [name for name in saved_state("two") if name.startswith("model/") and "teacher" in name] == []
+
+
+@pytest.mark.slow
+def test_the_teachers_miou_is_what_evaluate_gives_it():
+    write_scenes(Path("streets"))
+    paths = {"path": "train/images", "val_path": "val/images", "masks": "train/masks", "val_masks": "val/masks"}
+    data = ["data=folder", *(f"data.{key}=streets/{path}" for key, path in paths.items()), "train.precision=fp32"]
+    student = [*STUDENT, *small_teacher(), "train.batch_size=4", "teacher.cache_views=1", "distributed.nproc=2"]
+    output = train(*data, *student, "run.dir=run")
+    renamed = {"weights": "model", "heads": "model", "size": "data", "mean": "data", "std": "data"}
+    keys = [key.removeprefix("teacher.").split("=") for key in small_teacher()]
+    teacher = [f"{renamed[name]}.{name}={value}" for name, value in keys if name in renamed]
+    miou = sslrun.evaluate(*teacher, *data, "eval=segmentation")["miou"]
+    assert re.search(rf"mIoU: .* at step 4; the teacher has {miou:.2f}%", output)

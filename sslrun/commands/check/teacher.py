@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from sslrun.commands.check.timing import slowest
-from sslrun.config.schema import Config
 from sslrun.data.source import Source
-from sslrun.diagnostics.teacher_scores import TeacherScores
 from sslrun.runtime import comm
 from sslrun.runtime.rank_sync import agree
 from sslrun.teacher.cache import cache_folder, chunk_count, find_files
 from sslrun.teacher.cache_builder import lack_of_room
+from sslrun.teacher.config import TeacherConfig
 from sslrun.teacher.encoder import PASS_IMAGES, Group, TeacherEncoder
 
 _SAMPLED_CHUNKS = 8
@@ -33,23 +32,25 @@ class TeacherCosts:
     problem: str | None = None
 
 
-def measure_teacher(config: Config, scores: TeacherScores, sources: list[Source]) -> TeacherCosts:
-    """Return the costs for the images that are trained and validated on. All ranks call this together."""
-    encoder = scores.encoder
+def costs_without_cache(encoder: TeacherEncoder, train: Source, scored_images: int) -> TeacherCosts:
+    """Return the costs of a teacher that runs in each step. All ranks call this together."""
+    return TeacherCosts(encoder.spec.parameters, encoder.spec.input.size, _view_seconds(encoder, train), scored_images)
+
+
+def costs_with_cache(config: TeacherConfig, encoder: TeacherEncoder, sources: list[Source]) -> TeacherCosts:
+    """Return the costs of the cache for the images that are trained and validated on. All ranks call this together."""
     spec = encoder.spec
     view_s = _view_seconds(encoder, sources[0])
-    if not config.teacher.cache_views:
-        return TeacherCosts(spec.parameters, spec.input.size, view_s, scores.images(config.monitor.images))
     views = np.zeros(len(sources))
     sizes = np.zeros(len(sources))
     shares = np.zeros(len(sources))
     for place, source in enumerate(sources):
         numbers = np.unique(np.linspace(0, chunk_count(source) - 1, _SAMPLED_CHUNKS).astype(int)).tolist()
-        files = find_files(config.teacher, encoder, source, numbers, lambda share: agree())
-        views[place] = len(source) * config.teacher.cache_views
-        sizes[place] = files.format.file_bytes(len(source)) * config.teacher.cache_views
+        files = find_files(config, encoder, source, numbers, lambda share: agree())
+        views[place] = len(source) * config.cache_views
+        sizes[place] = files.format.file_bytes(len(source)) * config.cache_views
         shares[place] = np.mean([files.boxes(chunk) is not None for chunk in files])
-    problem = lack_of_room(cache_folder(config.teacher, encoder), int(sizes @ (1 - shares)))
+    problem = lack_of_room(cache_folder(config, encoder), int(sizes @ (1 - shares)))
     cached_share = float(sizes @ shares / sizes.sum())
     missing_views = int(views @ (1 - shares))
     return TeacherCosts(

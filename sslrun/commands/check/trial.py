@@ -16,10 +16,10 @@ from sslrun.checkpoint.tensors import snapshot
 from sslrun.commands.check.brief_validation import validate_briefly
 from sslrun.commands.check.footprint import measure_footprint
 from sslrun.commands.check.pass_costs import Cost, PassCosts
-from sslrun.commands.check.teacher import TeacherCosts, measure_teacher
+from sslrun.commands.check.teacher import TeacherCosts, costs_with_cache, costs_without_cache
 from sslrun.commands.check.timing import seconds_each, slowest, validation_seconds
 from sslrun.commands.train.assembly import assemble
-from sslrun.commands.train.images import build_loader
+from sslrun.commands.train.images import build_loader, build_loaders
 from sslrun.commands.train.plan import Plan
 from sslrun.data.batch import Batch
 from sslrun.data.images.pixel_format import PixelFormat
@@ -35,6 +35,7 @@ from sslrun.runtime.hardware import peak_memory_bytes
 from sslrun.runtime.precision import Precision
 from sslrun.runtime.rank_sync import agree
 from sslrun.schedules import Progress
+from sslrun.teacher.encoder import TeacherEncoder
 
 LONGEST_STEP_S = 20
 """On a CPU, a step that would take longer is not run, but scaled up from smaller ones."""
@@ -81,12 +82,19 @@ class Trial:
         self._share = config.train.batch_size // comm.world_size()
         self._pass_size = config.train.pass_size(comm.world_size())
         self._sides = Counter(config.views.stages or [config.data.size])
+        self._earlier_peak = 0
+        self._teacher: TeacherCosts | None = None
+        if plan.teacher and config.teacher.cache_views:
+            # As in a run, the teacher has the device to itself while it builds its cache.
+            loaders = build_loaders(config, plan.splits, precision, cores)
+            encoder = TeacherEncoder(plan.teacher.spec, config.data, precision, loaders[0].workers)
+            with self._searching_kernels():
+                self._teacher = costs_with_cache(config.teacher, encoder, [loader.source for loader in loaders])
         assembly = assemble(plan, precision, cores, trial=True)
         self._learner = assembly.learner
         self._loaders = assembly.loaders
         self._diagnostics = assembly.diagnostics
         self._steps = 0
-        self._earlier_peak = 0
 
     def run(self, seconds: float, capacity: int) -> Measurements:
         """Time steps for about `seconds`, or scale smaller ones up if a step would not fit in `capacity` bytes."""
@@ -109,10 +117,7 @@ class Trial:
             validation_s = self._validation_seconds(scaled_from)
             self._validate_between_steps(scaled_from, scaled_from)
             step_peak = int(whole.peak)
-        teacher = None
-        if self._diagnostics.teacher_scores:
-            sources = [loader.source for loader in self._loaders]
-            teacher = measure_teacher(self._config, self._diagnostics.teacher_scores, sources)
+        teacher = self._teacher or self._teacher_without_cache()
         peak = max(step_peak, self._peak())
         weights = [self._sides[side] for side in sorted(self._sides)]
         pace = Pace(*np.average(paces, axis=0, weights=weights).tolist())
@@ -122,6 +127,17 @@ class Trial:
         footprint = measure_footprint(self._learner)
         workers = self._loaders[0].workers
         return Measurements(pace, validation_s, peak, footprint, workers, scaled_from, fitting, step_peak, teacher)
+
+    def _teacher_without_cache(self) -> TeacherCosts | None:
+        config = self._config
+        scores = self._diagnostics.teacher_scores
+        if scores is None:
+            return None
+        # Timing it alone takes a whole teacher, which such a run never holds. Its steps have counted it.
+        if config.distributed.shards_parameters and config.eval.every_steps == 0:
+            return None
+        with self._searching_kernels():
+            return costs_without_cache(scores.encoder, self._splits.train, scores.images(config.monitor.images))
 
     def _empty_costs(self) -> PassCosts:
         of_a_pixel = pixel_bytes(PixelFormat.of(self._config.data))

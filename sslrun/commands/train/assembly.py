@@ -44,15 +44,16 @@ def assemble(plan: Plan, precision: Precision, cores: int, resumed: bool = False
         encoder = TeacherEncoder(plan.teacher.spec, config.data, precision, loaders[0].workers)
     if encoder and config.teacher.cache_views:
         # This comes first, so that the teacher and the student never need memory together.
-        if not trial:
+        if trial:
+            for loader in loaders:
+                loader.extras = StandInReader(chunk_format(encoder), config.views, precision.dtype)
+        else:
             readers = open_cache(config, encoder, loaders)
-        for loader in loaders:
-            stand_in = StandInReader(chunk_format(encoder), config.views, precision.dtype)
-            loader.extras = readers.get(loader.source, stand_in)
     learner = build_learner(config, precision, resumed, plan.teacher)
     diagnostics = build_diagnostics(config, plan.patches, learner, *loaders)
     if encoder:
         diagnostics.teacher_scores = teacher_scores(plan, encoder, readers, diagnostics)
+        diagnostics.judge.has_teacher = True
     return Assembly(learner, loaders, diagnostics, best_rule(config, diagnostics))
 
 

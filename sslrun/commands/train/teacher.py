@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
 
 from sslrun.commands.train.plan import Plan
@@ -14,7 +15,7 @@ from sslrun.evaluation.patches.validation import MaskValidator
 from sslrun.models.backbone import NoFeatureMaps
 from sslrun.runtime import comm
 from sslrun.runtime.rank_sync import Advance, agree_now, progress
-from sslrun.teacher.cache import cache_folder, chunk_count, find_files
+from sslrun.teacher.cache import cache_folder, chunk_count, find_files, once_visible
 from sslrun.teacher.cache_builder import build, missing_chunks, needed_bytes, prepare_folder
 from sslrun.teacher.cache_reader import CacheReader
 from sslrun.teacher.encoder import TeacherEncoder
@@ -30,7 +31,7 @@ class CacheInterrupted(Exception):
 
 
 def open_cache(config: Config, encoder: TeacherEncoder, loaders: list[Loader]) -> dict[Source, CacheReader]:
-    """Compute what the cache lacks for the loaders' images, and return each source's reader. All ranks take part."""
+    """Compute what the cache lacks, on all ranks, and have the loaders read it. Return each source's reader."""
     folder = cache_folder(config.teacher, encoder)
     sets = []
     for loader in loaders:
@@ -43,14 +44,25 @@ def open_cache(config: Config, encoder: TeacherEncoder, loaders: list[Loader]) -
     log.info(f"The teacher's cache in {folder} takes {size / 2**20:,.1f} MiB, and {1 - needed / size:.0%} is there.")
     if needed:
         comm.json_from_first_rank(lambda: prepare_folder(folder, encoder, needed))
+        once_visible(folder, lambda path: path.is_dir() or None, _deadline(config))
     for files, missing in sets:
         if missing:
             views = sum(len(chunk.group.indices) for chunk in missing)
             with _stoppable(f"Encoding {views:,} views with the teacher") as advance:
                 build(files, missing, encoder, advance)
     encoder.unload()
-    patience_s = min(_SHARED_FOLDER_PATIENCE_S, config.distributed.timeout_s / 2)
-    return {files.source: CacheReader(files, config.views, encoder.precision.dtype, patience_s) for files, _ in sets}
+    deadline = _deadline(config)
+    readers = {}
+    for loader, (files, _) in zip(loaders, sets, strict=True):
+        reader = CacheReader(files, config.views, encoder.precision.dtype, deadline)
+        loader.source = reader.source
+        loader.extras = reader
+        readers[reader.source] = reader
+    return readers
+
+
+def _deadline(config: Config) -> float:
+    return time.monotonic() + min(_SHARED_FOLDER_PATIENCE_S, config.distributed.timeout_s / 2)
 
 
 def teacher_scores(

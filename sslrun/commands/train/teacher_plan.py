@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from sslrun.checkpoint.manifest import Manifest
+from sslrun.checkpoint.manifest import BEST, Manifest
 from sslrun.config.network import take_network
 from sslrun.config.schema import Config
 from sslrun.config.weights_sources import describe_source
@@ -18,9 +19,10 @@ from sslrun.evaluation.patches.sizing import map_shape
 from sslrun.methods.registry import method_class
 from sslrun.models.backbone import Backbone, NoFeatureMaps
 from sslrun.models.build import build_backbone
-from sslrun.models.config import ViTConfig
+from sslrun.models.config import HUB_PREFIX, PRETRAINED, ViTConfig
 from sslrun.models.placeholders import placeholder_weights
 from sslrun.models.registry import model_schema
+from sslrun.run_folder import RunFolder
 from sslrun.runtime import comm
 from sslrun.runtime.atomic_files import require_writable_folder
 from sslrun.settings import editable_copy
@@ -105,8 +107,7 @@ def _examine(config: Config, previous: Manifest | None) -> TeacherPlan:
         map_shape=shape,
         student_patch_dim=student_patch_dim,
     )
-    warnings = [f"The teacher: {_in_the_teachers_keys(warning)}" for warning in network.warnings]
-    return TeacherPlan(spec, _in_the_teachers_keys(network.report), warnings)
+    return TeacherPlan(spec, _in_the_teachers_keys(network.report), _doubts(network, config))
 
 
 def _load(config: Config, previous: Manifest | None) -> Network:
@@ -115,16 +116,31 @@ def _load(config: Config, previous: Manifest | None) -> Network:
     if previous is None or "teacher" not in previous:
         return _load_from(weights, config)
     began_with = previous["teacher"]
-    if weights == previous["config"]["teacher"]["weights"] and not config.run.accept_changes:
-        weights = began_with["weights"]
-    try:
+    if weights != previous["config"]["teacher"]["weights"]:
         return _load_from(weights, config)
-    except UserError as error:
-        raise UserError(
-            f"The run in {config.run.dir!r} needs its teacher, {began_with['weights']} with checksum "
-            f"{began_with['checksum'][:12]}, which checkpoints do not hold. {str(error).splitlines()[0]}\n"
-            "Put it back, or give its new place as teacher.weights."
-        ) from None
+    pinned = began_with["weights"]
+    if pinned == PRETRAINED or pinned.startswith(HUB_PREFIX) or os.path.exists(pinned):
+        return _load_from(pinned, config)
+    if config.run.accept_changes and os.path.exists(weights):
+        return _load_from(weights, config)
+    raise UserError(
+        f"The run in {config.run.dir!r} needs its teacher, {pinned} with checksum {began_with['checksum'][:12]}, "
+        "which is missing. Checkpoints do not hold it.\n"
+        "Put it back, or give its new place as teacher.weights. With run.accept_changes=true, that may be another."
+    )
+
+
+def _doubts(network: Network, config: Config) -> list[str]:
+    """Return the warnings about the teacher's weights."""
+    warnings = [_in_the_teachers_keys(warning) for warning in network.warnings]
+    run = RunFolder(str(config.teacher.weights))
+    if run.status().get("state", "finished") != "finished":
+        warnings.append(
+            f"Its run has not finished, and will delete {network.model.weights} if it goes on. This run could then "
+            "not be continued. To be safe, export the teacher, and give that file as teacher.weights."
+        )
+    best = f"teacher.weights={run.checkpoints / BEST}"
+    return [f"The teacher: {warning.replace('run.checkpoint=best', best)}" for warning in warnings]
 
 
 def _load_from(weights: str, config: Config) -> Network:

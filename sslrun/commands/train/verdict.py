@@ -62,7 +62,7 @@ def _judgement(trainer: Trainer) -> Iterator[str]:
     elif diagnostics.can_judge:
         yield "Not tested against the starting weights yet: that happens at the next validation step."
     else:
-        yield not_judged(pretrained=True, lacks_start=False)
+        yield not_judged(pretrained=True, lacks_start=False, has_teacher=diagnostics.judge.has_teacher)
 
 
 def _metrics_against_step_0(trainer: Trainer, pretrained: bool) -> Iterator[str]:
