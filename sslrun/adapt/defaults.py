@@ -124,10 +124,14 @@ def settled_name(values: Mapping[str, Any], previous: Mapping[str, Any] | None, 
         return NONE
     if values["adapt"].get("blocks") is not None:
         return "last_blocks"
-    # A ResNet gains little from its last blocks alone.
-    if architecture.has_batch_norm or not architecture.has_blocks:
+    # A ResNet gains little from its last blocks alone, and a teacher's student has another network to match.
+    if architecture.has_batch_norm or not architecture.has_blocks or _has_teacher(values):
         return "full"
     return "last_blocks"
+
+
+def _has_teacher(values: Mapping[str, Any]) -> bool:
+    return bool(values["teacher"].get("weights"))
 
 
 def adaptation_keys(
@@ -161,6 +165,8 @@ def mode_keys(name: str, architecture: Architecture) -> Keys:
 
 def _defaults(name: str, values: Mapping[str, Any], closed: set[str], architecture: Architecture) -> Keys:
     keys = _OF_METHOD.get(str(values["loss"].get("name")), {}) | mode_keys(name, architecture)
+    if _has_teacher(values):
+        keys["adapt.anchor"] = 0.0  # It would pull against the teacher.
     if closed.isdisjoint(("train.epochs", "train.steps")):
         keys |= _LENGTH
     if values["model"].get("name") == "timm":

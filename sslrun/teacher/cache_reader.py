@@ -39,7 +39,7 @@ class StandInReader:
 
     def _meaningless(self, count: int) -> dict[str, Tensor]:
         rows = np.zeros((count, self.format.row_bytes), np.uint8)
-        extras = {}
+        extras: dict[str, Tensor] = {}
         for view in range(self.views.count):
             extras |= self._named(view, rows, np.tile(SAME_VIEW, (count, 1)))
         return extras
@@ -71,7 +71,7 @@ class CacheReader(StandInReader):
     def __call__(self, crops: Crops) -> dict[str, Tensor]:
         indices, keys = crops.samples
         cached_boxes = self._boxes[indices]
-        extras = {}
+        extras: dict[str, Tensor] = {}
         for view, boxes in enumerate(crops.boxes.swapaxes(0, 1)):
             chosen = overlaps(boxes[:, None], cached_boxes).argmax(axis=1)
             placement = placements(boxes, cached_boxes[np.arange(len(indices)), chosen], self.views, view, keys)

@@ -116,7 +116,7 @@ class TeacherEncoder:
             tensor.data = tensor.data.to(self.precision.device, dtype, copy=True).contiguous()
             if comm.world_size() > 1:
                 dist.broadcast(tensor.data, 0)
-        self._network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._network = network.to(memory_format=torch.channels_last)
 
     def unload(self) -> None:
         """Free the teacher's memory for the training."""

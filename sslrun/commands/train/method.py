@@ -59,7 +59,7 @@ def meta_method(config: Config, backbone: Backbone, teacher: TeacherPlan | None 
             )
     with torch.device("meta"):
         # The plan has tried the teacher already, so the kind without a network will do.
-        method = _method_around(backbone, config, teacher and CachedTeacher(teacher.spec))
+        method = _method_around(backbone, config, CachedTeacher(teacher.spec) if teacher else None)
     treatments(config.optim, method)
     return method
 

@@ -25,7 +25,7 @@ from sslrun.models.registry import model_schema
 from sslrun.run_folder import RunFolder
 from sslrun.runtime import comm
 from sslrun.runtime.atomic_files import require_writable_folder
-from sslrun.settings import editable_copy
+from sslrun.settings import editable_copy, frozen_copy
 from sslrun.teacher.cache import cache_root
 from sslrun.teacher.channels import teacher_input
 from sslrun.teacher.spec import TeacherInput, TeacherSpec
@@ -155,9 +155,7 @@ def _load_from(weights: str, config: Config) -> Network:
         if "position_antialias" in model or not _aliases_its_positions(network):
             return network
     report = f"{network.report} Below its own size, it gets teacher.position_antialias=true."
-    return dataclasses.replace(
-        network, model=dataclasses.replace(network.model, position_antialias=True), report=report
-    )
+    return dataclasses.replace(network, model=frozen_copy(network.model, position_antialias=True), report=report)
 
 
 def _aliases_its_positions(network: Network) -> bool:

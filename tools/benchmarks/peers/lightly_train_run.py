@@ -29,7 +29,7 @@ class Student(nn.Module):
             conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
             layer = OrderedDict(conv=conv, bn=nn.BatchNorm2d(outputs), relu=nn.ReLU(inplace=True))
             self.layers.append(nn.Sequential(layer))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward_features(self, images: Tensor) -> dict[str, Tensor]:
         return {"features": self.layers(images)}
