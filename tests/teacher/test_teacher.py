@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from torch.distributed.tensor import DTensor
 
 import sslrun
@@ -124,15 +124,17 @@ def teacher_outputs(method, config, dtype):
         return method.teacher(steps_of(config, 1)[0][0]).patches.tolist()
 
 
+def teachers_features(source):
+    images = [source.open(index).pixels() for index in range(len(source))]
+    pixels = np.stack([resized_crop(image, (0, 0, *image.shape[:2]), TEACHER_SIZE) for image in images])
+    views = torch.tensor((pixels / 255 - TEACHER_MEAN) / TEACHER_STD).permute(0, 3, 1, 2)
+    return teacher_backbone().double()(views).detach().numpy()
+
+
 def teachers_knn(config):
     """By scikit-learn, on the whole images."""
     splits = open_splits(config.data)
-    sets = []
-    for source in (splits.train, splits.val):
-        images = [source.open(index).pixels() for index in range(len(source))]
-        pixels = np.stack([resized_crop(image, (0, 0, *image.shape[:2]), TEACHER_SIZE) for image in images])
-        views = torch.tensor((pixels / 255 - TEACHER_MEAN) / TEACHER_STD).permute(0, 3, 1, 2)
-        sets.append((teacher_backbone().double()(views).detach().numpy(), source.labels))
+    sets = [(teachers_features(source), source.labels) for source in (splits.train, splits.val)]
     knn = KNeighborsClassifier(20, metric="cosine", weights=lambda distances: np.exp((1 - distances) / 0.07))
     return 100 * knn.fit(*sets[0]).score(*sets[1])
 
@@ -151,11 +153,19 @@ def test_without_labels_the_verdict_shows_how_near_the_student_has_come(images):
     Path("flat").mkdir()
     for path in Path(images[1].partition("=")[2]).glob("*/*.png"):
         shutil.copy(path, "flat")
-    output = train(
-        "data=folder", "data.path=flat", *SMALL, *start("convnet", "distill"), "train.steps=40", "run.dir=run"
+    common = ["data=folder", "data.path=flat", *SMALL, *start("vit", "distill"), "train.precision=fp64"]
+    output = train(*common, "train.steps=3", "run.dir=run")
+    source = open_splits(config_of(*common).data).train
+    backbone, preprocess = sslrun.load("run")
+    student = backbone(torch.stack([preprocess(source.name(index)) for index in range(66)])).detach().numpy()
+    # Of 66 images, 2% are one and 10% are six.
+    nearest, near = (
+        NearestNeighbors(n_neighbors=count, metric="cosine").fit(features).kneighbors(return_distance=False)
+        for count, features in ((1, teachers_features(source)), (6, student))
     )
-    before, after = re.search(r"shared with the teacher: (\d+)% at the start, (\d+)% at step 40", output).groups()
-    assert int(after) > int(before)
+    shared = (nearest == near).any(axis=1).mean()
+    assert 0.2 < shared < 0.9
+    assert re.search(rf"shared with the teacher: \d+% at the start, {shared:.0%} at step 3", output)
     # Leaving its start is no sign of ruin in a student.
     assert "Not tested against the starting weights: that takes labelled" in output
 
@@ -207,3 +217,9 @@ def test_the_teachers_miou_is_what_evaluate_gives_it():
     teacher = [f"{renamed[name]}.{name}={value}" for name, value in keys if name in renamed]
     miou = sslrun.evaluate(*teacher, *data, "eval=segmentation")["miou"]
     assert re.search(rf"mIoU: .* at step 4; the teacher has {miou:.2f}%", output)
+
+
+def test_a_student_with_weights_trains_whole_and_without_an_anchor():
+    adapt = config_of(*SMALL, *start("vit", "distill")).adapt
+    assert (adapt.name, adapt.anchor) == ("full", 0)
+    assert config_of(*SMALL, *start("vit", "distill"), "adapt.anchor=1").adapt.anchor == 1
