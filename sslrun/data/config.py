@@ -191,7 +191,7 @@ class DataConfig(Section):
     )
     nodata: float | None = setting(
         "This value marks missing data, which counts in no estimate and becomes 0, as NaN does; null takes the value "
-        "that each file declares.",
+        "that each file declares, or else a frequent one far from all others.",
         None,
     )
     window: str | list[float] | None = setting(

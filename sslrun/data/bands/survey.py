@@ -16,6 +16,7 @@ from sslrun.seeding import Stream
 _HEADERS = 32
 _FAR_ABOVE_EIGHT_BITS = 1000
 _GREY_AND_RGB = {1, 3}
+_MOST_BANDS_OF_A_PICTURE = 4
 _LEAST_ORDINARY_SHARE = 0.1
 """From this share of 8-bit files, 16-bit grey or RGB files beside them are taken for photographs too."""
 
@@ -50,10 +51,14 @@ def kind_of(sample: list[Bands]) -> Kind:
         count = 3
     deep = [bands for bands in sample if not bands.ordinary]
     ordinary = len(sample) - len(deep)
-    may_be_photographs = all(bands.count in _GREY_AND_RGB and bands.dtype == np.uint16 for bands in deep)
-    if may_be_photographs and ordinary >= _LEAST_ORDINARY_SHARE * len(sample):
+    if all(map(_may_be_photograph, deep)) and ordinary >= _LEAST_ORDINARY_SHARE * len(sample):
         return Kind(count, True)
     return Kind(count, ordinary >= len(deep))
+
+
+def _may_be_photograph(deep: Bands) -> bool:
+    """A DICOM file is none, although a scan often comes with 8-bit screenshots."""
+    return deep.count in _GREY_AND_RGB and deep.dtype == np.uint16 and not deep.takes_window
 
 
 def check_sample(key: str, source: Source, pixel_format: PixelFormat | None, sample: list[Bands]) -> None:
@@ -103,11 +108,12 @@ def band_warnings(pixel_format: PixelFormat | None, sample: list[Bands]) -> list
 
 def _losses_in_rgb(sample: list[Bands]) -> list[str]:
     warnings = []
-    deep = sum(not bands.ordinary and bands.count in _GREY_AND_RGB for bands in sample)
+    # An image with still more bands is unreadable, and is reported as such.
+    deep = sum(not bands.ordinary and bands.count <= _MOST_BANDS_OF_A_PICTURE for bands in sample)
     if deep:
         warnings.append(
-            f"{deep} of {len(sample)} sampled images have more than 8 bits, and are reduced to 8-bit RGB. "
-            "data.channels=all keeps their depth, and data.scaling=image suits a mix of depths."
+            f"{deep} of {len(sample)} sampled images have more than 8 bits or further bands, and are reduced to 8-bit "
+            "RGB. data.channels=all keeps their depth, and data.scaling=image suits a mix of depths."
         )
     paged = sum(bands.ordinary and bands.in_pages for bands in sample)
     if paged:

@@ -171,6 +171,7 @@ def test_the_kind_is_that_of_most_files():
     grey16, rgb16, thirteen = (Bands(count, np.dtype(np.uint16), False) for count in (1, 3, 13))
     assert kind_of([GREY] * 9 + [RGB]) == Kind(3, ordinary=True)
     assert kind_of([grey16] * 6 + [RGB] * 2) == Kind(3, ordinary=True)
+    assert kind_of([grey16._replace(takes_window=True)] * 6 + [RGB] * 2) == Kind(3, ordinary=False)
     assert kind_of([grey16] * 30 + [GREY]) == Kind(1, ordinary=False)
     assert kind_of([grey16] * 9 + [rgb16]) == Kind(3, ordinary=False)
     assert kind_of([thirteen] * 5 + [RGB] * 3) == Kind(13, ordinary=False)
@@ -227,3 +228,8 @@ def test_naming_the_colours_among_four_eight_bit_channels_keeps_the_fourth():
     source = DatasetSource((tiles(4, bands=4) // 16).astype(np.uint8), "dataset")
     assert settle_bands(DataConfig(), source, None, False).data.channels == "rgb"
     assert len(settle_bands(DataConfig(rgb_bands=[0, 1, 2]), source, None, False).data.mean) == 4
+
+
+def test_four_deep_bands_are_not_reduced_to_rgb_in_silence():
+    source = DatasetSource(tiles(4, bands=4), "dataset")
+    assert "reduced to 8-bit RGB" in settle_bands(DataConfig(channels="rgb"), source, None, False).warnings[0]
