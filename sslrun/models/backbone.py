@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sslrun.errors import UserError
 from sslrun.models.config import RGB, ModelConfig
+from sslrun.models.sync_batchnorm import running_statistics, statistics_kept
 
 
 class NoFeatureMaps(UserError):
@@ -40,7 +41,9 @@ class Backbone(nn.Module, abc.ABC):
 
         sslrun's own backbones take both from one pass. For any other, this calls `forward` and `feature_maps`.
         """
-        return self(images, keys), self.feature_maps(images)[-1]
+        features = self(images, keys)
+        with statistics_kept(running_statistics(self)):
+            return features, self.feature_maps(images)[-1]
 
     @abc.abstractmethod
     def units(self) -> list[nn.Module]:

@@ -1,5 +1,7 @@
 """`features_and_map` gives what `forward` and `feature_maps` give, from one pass that can be trained."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,8 @@ from sslrun.data.batch import Batch
 from sslrun.methods.base import EXTRA_LOSS, Method
 from sslrun.models.backbone import NoFeatureMaps
 from sslrun.models.build import build_backbone
+from sslrun.models.config import ConvNetConfig
+from sslrun.models.convnet import ConvNet
 from sslrun.models.wrapped import Wrapped
 from tests.support.methods import full
 from tests.support.objects import config_of
@@ -85,6 +89,20 @@ def test_a_subclass_keeps_its_own_forward_and_maps():
     for backbone in (Inverting(nn.Flatten(), 3072), Wrapped(nn.Sequential(nn.Flatten()), 3072)):
         with pytest.raises(NoFeatureMaps):
             backbone.features_and_map(IMAGES)
+
+
+class OwnConvNet(ConvNet):
+    def forward(self, images, keys=None):
+        return self.layers(images).amax(dim=(2, 3))
+
+
+def test_a_second_pass_leaves_batch_norms_statistics_alone():
+    backbone = OwnConvNet(ConvNetConfig("convnet", 4))
+    once = copy.deepcopy(backbone)
+    once(IMAGES)
+    features, last = backbone.features_and_map(IMAGES)
+    (features.sum() + last.sum()).backward()
+    torch.testing.assert_close(backbone.state_dict(), once.state_dict(), rtol=0, atol=0)
 
 
 class Encoding(Method):
