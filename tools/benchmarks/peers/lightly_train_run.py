@@ -84,7 +84,6 @@ def main(job: dict[str, Any]) -> None:
         accelerator=job["device"],
         devices=1,
         precision={"bf16": "bf16-mixed", "fp32": "32-true"}[job["precision"]],
-        trainer_args={"enable_progress_bar": False},
     )
     seconds = time.perf_counter() - start
     save_file({name: tensor.cpu().contiguous() for name, tensor in student.state_dict().items()}, job["student"])
