@@ -1,7 +1,7 @@
 """Holds this version to every release: what users wrote against one still works, and what it stored still opens.
 
-`tools/store_release.py` made each release_N folder. Never regenerate one. release_1 is commit 8d8d4c4, and
-release_2 is bdf988f.
+`tools/store_release.py` made each release_N folder. Never regenerate one. release_1 is commit 8d8d4c4,
+release_2 is bdf988f, and release_3 is 5339dda.
 """
 
 import contextlib
@@ -137,10 +137,13 @@ def lost_keys(released):
     return {command: keys for command, keys in lost.items() if keys}
 
 
-@for_every_release
 @pytest.mark.parametrize("with_options", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_every_command_option_and_key_is_still_there(release, with_options):
-    released = json.loads((release / "keys.json").read_text())
+def test_every_command_option_and_key_is_still_there(with_options):
+    """Composing is slow, so each command is composed once, for the keys of all releases."""
+    released = {}
+    for release in RELEASES:
+        for command, keys in json.loads((release / "keys.json").read_text()).items():
+            released[command] = released.get(command, []) + keys
     chosen = {command: keys for command, keys in released.items() if ("=" in command) == with_options}
     assert len(chosen) >= 7
     assert on_ranks(1, lost_keys, chosen) == [{}]
