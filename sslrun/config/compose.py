@@ -21,6 +21,7 @@ from sslrun.config.start import settle_start
 from sslrun.config.validate import as_number
 from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.errors import UserError
+from sslrun.models.config import ConvNetConfig, ResNetConfig
 from sslrun.models.registry import MODEL_CONFIGS
 
 CONFIG_PACKAGE = "sslrun.configs"
@@ -126,6 +127,7 @@ def register_defaults() -> None:
     for name, schema in MODEL_CONFIGS.items():
         store.store(f"{name}_defaults", {"name": name, **defaults_of(schema)})
     OmegaConf.register_new_resolver("by_size", _by_size, replace=True)
+    OmegaConf.register_new_resolver("by_model", _by_model, replace=True)
 
 
 def _by_size(small: Any, large: Any, *, _root_: DictConfig) -> Any:
@@ -136,6 +138,13 @@ def _by_size(small: Any, large: Any, *, _root_: DictConfig) -> Any:
     if isinstance(value, list):
         return OmegaConf.create(value)  # `--resolve` cannot store a plain list.
     return value
+
+
+def _by_model(own_convolutional: Any, other: Any, *, _root_: DictConfig) -> Any:
+    """Resolve `${by_model:first,second}`, whose first value is for sslrun's own convnet and ResNets."""
+    if MODEL_CONFIGS.get(str(_root_.model.name)) in (ConvNetConfig, ResNetConfig):
+        return own_convolutional
+    return other
 
 
 @contextlib.contextmanager

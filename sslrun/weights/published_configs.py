@@ -37,7 +37,8 @@ def _channel_count(config: dict[str, Any]) -> int:
     input_size = config.get("pretrained_cfg", config).get("input_size")
     usual = input_size[0] if isinstance(input_size, list) and len(input_size) == 3 else RGB
     arguments: dict[str, Any] = config.get("model_args") or {}
-    return int(arguments.get("in_chans", usual))
+    count: Any = arguments.get("in_chans", usual)
+    return int(count)
 
 
 def _require(config: dict[str, Any], **values: Any) -> None:

@@ -111,3 +111,12 @@ def test_the_centres_are_the_means_so_far_and_the_queue_has_the_latest_targets()
     torch.testing.assert_close(method.patch_center, torch.cat([output.patches for output in outputs]).mean((0, 1, 2)))
     oldest_first = method.queue.rows.roll(-int(method.queue.position), 0)
     torch.testing.assert_close(oldest_first, F.normalize(features[-17:], dim=1))
+
+
+def test_the_high_rate_is_only_for_our_convolutional_networks_on_small_images():
+    def base_lr(*overrides):
+        return config_of("loss=distill", "teacher.weights=teacher.pth", *overrides).optim.base_lr
+
+    assert base_lr("data.size=32") == base_lr("data.size=32", "model=resnet18") == 0.014
+    assert base_lr("data.size=32", "model=vit_mini") == base_lr("model=timm", "model.arch=test_vit") == 0.003
+    assert base_lr("data.size=224") == 0.002

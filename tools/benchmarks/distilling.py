@@ -7,16 +7,14 @@ be stopped and started again. Only `eurosat` compares times, and needs the machi
 import argparse
 import json
 import math
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from sslrun.monitor.history import last_values
 from tools.benchmarks.adapting_trials import link
 from tools.benchmarks.report import print_machine, print_table
+from tools.benchmarks.runs import run_sslrun
 
 _DISTILL = ("loss=distill", "teacher.weights=hf://facebook/dinov2-small", "teacher.cache_views=1")
 _SMALL_IMAGES = ("data.size=32", "teacher.size=84", "train.epochs=15")
@@ -47,17 +45,10 @@ def _camvid_part(data: Path, folder: Path, frames: slice) -> Path:
     return folder
 
 
-def _sslrun(*arguments: str) -> float:
-    """Run a command, and return its seconds."""
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "sslrun", *arguments], check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - start
-
-
 def _scores(out: Path, name: str, metric: str, *keys: str) -> list[str]:
     """Train, and return the run's own score at its start and its end, and the teacher's."""
     run = out / name
-    _sslrun(
+    run_sslrun(
         "train", *_DISTILL, f"teacher.cache_dir={out / 'cache'}", "eval.every_steps=1000000", f"run.dir={run}", *keys
     )
     start = json.loads((run / "metrics.jsonl").read_text().partition("\n")[0])
@@ -95,10 +86,12 @@ def eurosat(data: Path) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as scratch:
 
         def train(name: str, *keys: str) -> float:
-            return _sslrun("train", *images, "data.size=32", "eval.every_steps=0", f"run.dir={scratch}/{name}", *keys)
+            return run_sslrun(
+                "train", *images, "data.size=32", "eval.every_steps=0", f"run.dir={scratch}/{name}", *keys
+            )
 
         def row(name: str, epochs: int, seconds: float) -> list[str]:
-            _sslrun("evaluate", f"run.dir={scratch}/{name}", "eval=knn", f"out={scratch}/{name}.json")
+            run_sslrun("evaluate", f"run.dir={scratch}/{name}", "eval=knn", f"out={scratch}/{name}.json")
             knn = json.loads(Path(scratch, f"{name}.json").read_text())["top1"]
             return [f"`loss={name}`", str(epochs), f"{seconds:.0f}", f"{knn:.1f}"]
 

@@ -10,18 +10,17 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import sslrun
 from sslrun.runtime.hardware import fastest_precision
 from tools.benchmarks.adapting_trials import link
 from tools.benchmarks.peers.server import OFFLINE
 from tools.benchmarks.report import PEERS_PYTHON, best_device, in_fork, print_machine, print_table
+from tools.benchmarks.runs import run_sslrun
 
 _TEACHER = "hf://facebook/dinov2-small"
 _TEACHER_SIZE = 84
@@ -31,7 +30,8 @@ _BATCH_SIZE = 128
 
 
 def theirs(options: argparse.Namespace, folder: Path, precision: str) -> dict[str, Any]:
-    teacher = sslrun.export(f"model.weights={_TEACHER}", "format=timm", f"out={folder / 'teacher.safetensors'}")
+    teacher = folder / "teacher.safetensors"
+    run_sslrun("export", f"model.weights={_TEACHER}", "format=timm", f"out={teacher}")
     job = {
         "teacher": str(teacher),
         "teacher_size": _TEACHER_SIZE,
@@ -61,16 +61,13 @@ def ours(options: argparse.Namespace, folder: Path, precision: str, cache_views:
         *(f"train.epochs={options.epochs}", f"train.batch_size={_BATCH_SIZE}", f"train.precision={precision}"),
         *(f"distributed.device={options.device}", "distributed.nproc=1"),
     ]
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "sslrun", "train", run, *keys], check=True, stdout=subprocess.DEVNULL)
-    return {"seconds": time.perf_counter() - start, "knn": _knn(options, folder, run)}
+    return {"seconds": run_sslrun("train", run, *keys), "knn": _knn(options, folder, run)}
 
 
 def _knn(options: argparse.Namespace, folder: Path, *network: str) -> float:
     images = ["data=folder", f"data.path={folder / 'train'}", f"data.val_path={options.data / 'cifar10/test'}"]
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-m", "sslrun", "evaluate", *network, "eval=knn", *images, f"data.size={_SIZE}"]
-        subprocess.run([*command, f"out={scratch}/scores.json"], check=True, stdout=subprocess.DEVNULL)
+        run_sslrun("evaluate", *network, "eval=knn", *images, f"data.size={_SIZE}", f"out={scratch}/scores.json")
         return json.loads(Path(scratch, "scores.json").read_text())["top1"]
 
 

@@ -5,10 +5,18 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 Rows = list[dict[str, float]]
+
+
+def run_sslrun(*arguments: str) -> float:
+    """Run a command, and return its seconds."""
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "sslrun", *arguments], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
 
 
 def train(overrides: Sequence[str], watch: Callable[[Rows, int], bool] = lambda rows, pid: False) -> Rows:
