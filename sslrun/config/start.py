@@ -32,7 +32,8 @@ def settle_start(config: DictConfig, typed_keys: Iterable[str], recompose: Calla
         return
     typed_keys = set(typed_keys)
     defaults = defaults_of(SECTIONS["data"])
-    if any(f"data.{key}" in typed_keys and values["data"].get(key) == defaults[key] for key in ("mean", "std")):
+    as_default = (f"data.{key}" in typed_keys and values["data"].get(key) == defaults[key] for key in ("mean", "std"))
+    if any(as_default) and "data.estimate_normalization" not in typed_keys:
         # Nothing else would tell these values from the defaults, which an estimate replaces.
         _update(config, {"data.estimate_normalization": False})
     # Without weights, only a model of timm has keys that follow from something.

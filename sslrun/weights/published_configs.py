@@ -28,11 +28,11 @@ def model_keys(config: dict[str, Any]) -> Keys:
     if kind not in _TRANSLATIONS:
         known = ", ".join(name for name in _TRANSLATIONS if name != "timm_wrapper")
         raise Unsupported(f"its model_type is {kind!r}, and sslrun reads timm's models and transformers' {known}")
-    return _TRANSLATIONS[kind](config) | channel_keys(_channel_count(config))
+    return _TRANSLATIONS[kind](config) | channel_keys(_channel_count(config, kind))
 
 
-def _channel_count(config: dict[str, Any]) -> int:
-    if "architecture" not in config:
+def _channel_count(config: dict[str, Any], kind: str) -> int:
+    if kind != "timm_wrapper":
         return int(config.get("num_channels", RGB))
     input_size = config.get("pretrained_cfg", config).get("input_size")
     usual = input_size[0] if isinstance(input_size, list) and len(input_size) == 3 else RGB

@@ -241,6 +241,7 @@ def test_a_config_dir_adds_options(monkeypatch):
     folder = str(ROOT / "docs/example/configs")
     config = config_of_call("model=patchnet", "--config-dir", folder, config={"loss": {"name": "align_uniform"}})
     assert (config.model.name, config.loss.uniformity_weight) == ("mylab.PatchNet", 1)
+    del sys.modules["mylab"]  # A later test's command, which is forked from here, must not find it.
 
 
 @pytest.mark.parametrize(

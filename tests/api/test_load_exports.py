@@ -42,7 +42,7 @@ def test_a_vit_keeps_its_features_through_another_size_and_an_export_of_an_expor
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"sslrun_export": 2}, "written by a later sslrun"),
+        ({"sslrun_export": 3}, "written by a later sslrun"),
         ({"sslrun_export": "one"}, "damaged.*no version"),
         ({"size": None}, "damaged.*size=null must be a whole number"),
         ({"mean": [0.5, 0.5]}, "damaged.*mean"),

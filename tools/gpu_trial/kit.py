@@ -31,7 +31,7 @@ PREINSTALLED = (
     "tqdm",
 )
 PURE_PYTHON = ("antlr4-python3-runtime", "cloudpickle", "hydra-core", "lightly", "omegaconf")
-COMPILED = ("simplejpeg",)
+COMPILED = ("imagecodecs", "simplejpeg")
 
 _PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 _TARGET = ["--python-version=3.12", "--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"]
