@@ -5,7 +5,6 @@
 """
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -176,8 +175,7 @@ class FrozenEncoder:
 
     def _note_skipped(self, loader: Loader) -> dict[int, str]:
         """Add the unreadable images of all ranks to `skipped`, and return their reasons by index."""
-        texts = comm.gather_text(json.dumps(list(loader.skipped.items())))
-        unreadable = dict(sorted((index, reason) for text in texts for index, reason in json.loads(text)))
+        unreadable = dict(sorted(comm.gather_items(list(loader.skipped.items()))))
         self.skipped |= {loader.source.name(index): reason for index, reason in unreadable.items()}
         return unreadable
 

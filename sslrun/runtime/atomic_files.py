@@ -3,11 +3,34 @@
 import contextlib
 import errno
 import os
+import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from sslrun.errors import UserError
+
+_SHARED_FOLDER_PATIENCE_S = 70
+"""NFS may remember for a minute that a name was missing."""
+
+
+def shared_folder_deadline(timeout_s: float) -> float:
+    """Return the `time.monotonic()` until which a rank waits to see a file, well within the collectives' timeout."""
+    return time.monotonic() + min(_SHARED_FOLDER_PATIENCE_S, timeout_s / 2)
+
+
+def user_cache_folder(name: str) -> Path:
+    """Return sslrun's folder of this name in the user's cache. It need not exist."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sslrun", name)
+
+
+def free_bytes(folder: Path) -> int:
+    """Return the room on the disk of a folder, which need not exist. A disk that tells no size has enough."""
+    usage = shutil.disk_usage(nearest_existing(folder))
+    if not usage.total:  # As on some network file systems.
+        return 2**63
+    return usage.free
 
 
 def nearest_existing(path: Path) -> Path:

@@ -138,6 +138,11 @@ def gather_text(text: str, group: dist.ProcessGroup | None = None) -> list[str]:
     return [row[:length].tobytes().decode(errors="surrogatepass") for row, length in rows]
 
 
+def gather_items(own: list[Any]) -> list[Any]:
+    """Return the items of all ranks' lists, in the order of the ranks. JSON must be able to hold them."""
+    return [item for text in gather_text(json.dumps(own)) for item in json.loads(text)]
+
+
 def texts_on_first_rank(text: str, group: dist.ProcessGroup) -> list[str]:
     """Return every rank's string on rank 0, and nothing elsewhere. No string may end in a zero byte."""
     encoded = text.encode(errors="surrogatepass")

@@ -8,7 +8,6 @@ import dataclasses
 import hashlib
 import json
 import math
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from sslrun.data.loading.workers import in_workers
 from sslrun.data.source import Source, UnreadableImage, values_of
 from sslrun.errors import UserError
 from sslrun.runtime import comm
+from sslrun.runtime.atomic_files import user_cache_folder
 from sslrun.runtime.processes import control
 from sslrun.runtime.rank_sync import Advance
 from sslrun.teacher.chunk_file import ChunkFormat
@@ -60,7 +60,7 @@ class CacheFiles:
 def cache_root(config: TeacherConfig) -> Path:
     if config.cache_dir:
         return Path(config.cache_dir)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sslrun", "teacher")
+    return user_cache_folder("teacher")
 
 
 def description(encoder: TeacherEncoder) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def find_files(
     finally:
         del digests  # This ends the workers, which a traceback would keep alive.
     folder = cache_folder(config, encoder)
-    named = sorted(from_all_ranks(own))
+    named = sorted(comm.gather_items(own))
     chunks = [
         [Chunk(folder / f"{digest}-{view}", Group(view, _indices(source, number))) for number, digest in named]
         for view in range(config.cache_views)
@@ -134,11 +134,6 @@ def once_visible(path: Path, read: Callable[[Path], Content | None], deadline: f
                 "Choose a teacher.cache_dir on a file system that all nodes share."
             )
         time.sleep(0.5)
-
-
-def from_all_ranks(own: list[Any]) -> list[Any]:
-    """Return the items of all ranks' lists, which JSON must be able to hold."""
-    return [item for text in comm.gather_text(json.dumps(own)) for item in json.loads(text)]
 
 
 def _indices(source: Source, number: int) -> np.ndarray:

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import json
-import shutil
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -13,9 +12,9 @@ import numpy as np
 
 from sslrun.errors import UserError
 from sslrun.runtime import comm
-from sslrun.runtime.atomic_files import nearest_existing, write_atomically
+from sslrun.runtime.atomic_files import free_bytes, write_atomically
 from sslrun.runtime.rank_sync import Advance
-from sslrun.teacher.cache import CacheFiles, Chunk, description, from_all_ranks
+from sslrun.teacher.cache import CacheFiles, Chunk, description
 from sslrun.teacher.encoder import Group, TeacherEncoder
 
 _WAIT_S = 0.5
@@ -33,12 +32,12 @@ def missing_chunks(files: CacheFiles, encoder: TeacherEncoder, advance: Advance)
             missing.append(place)
         elif np.isnan(boxes).any():
             gaps.append((place, chunks[place].group.indices[np.isnan(boxes[:, 0])].tolist()))
-    gaps = sorted(from_all_ranks(gaps))
+    gaps = sorted(comm.gather_items(gaps))
     groups = [Group(0, np.array(indices)) for _, indices in gaps]
     for number, readable in encoder.own_batches(files.source, groups, advance):
         if len(readable):
             missing.append(gaps[number][0])
-    return [chunks[place] for place in sorted(from_all_ranks(missing))]
+    return [chunks[place] for place in sorted(comm.gather_items(missing))]
 
 
 def needed_bytes(files: CacheFiles, chunks: Sequence[Chunk]) -> int:
@@ -47,12 +46,12 @@ def needed_bytes(files: CacheFiles, chunks: Sequence[Chunk]) -> int:
 
 def lack_of_room(folder: Path, needed: int) -> str | None:
     """Return the error's message, if the folder's disk has no room for this many bytes."""
-    usage = shutil.disk_usage(nearest_existing(folder))
-    if not usage.total or needed <= usage.free:  # Some network file systems tell no sizes.
+    free = free_bytes(folder)
+    if needed <= free:
         return None
     return (
         f"The teacher's cache needs {needed / 2**20:,.0f} MiB more, and {str(folder.parent)!r} has "
-        f"{usage.free / 2**20:,.0f} MiB free.\n"
+        f"{free / 2**20:,.0f} MiB free.\n"
         "Choose another teacher.cache_dir, fewer teacher.cache_views, a smaller teacher.size or loss.patch_weight=0."
     )
 
@@ -79,7 +78,7 @@ def build(files: CacheFiles, chunks: list[Chunk], encoder: TeacherEncoder, advan
     while chunks:
         done = total - len(chunks)
         left_to_others = _build_unclaimed(files, chunks, encoder, _scaled(advance, done / total))
-        chunks = [chunks[place] for place in sorted(from_all_ranks(left_to_others))]
+        chunks = [chunks[place] for place in sorted(comm.gather_items(left_to_others))]
         if chunks:
             time.sleep(_WAIT_S)
 

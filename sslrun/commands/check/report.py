@@ -1,6 +1,5 @@
 """The second half of `sslrun check`: from a trial to the estimates for the real run, and advice."""
 
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from sslrun.commands.check.trial import Measurements
 from sslrun.config.schema import Config
 from sslrun.diagnostics.diagnostics import validation_interval
 from sslrun.engines.config import ENGINES
-from sslrun.runtime.atomic_files import nearest_existing
+from sslrun.runtime.atomic_files import free_bytes
 from sslrun.runtime.precision import Precision
 from sslrun.schedules import Progress
 
@@ -210,10 +209,7 @@ class Report:
         return f"Try {' or '.join(cures)}."
 
     def _free_disk(self) -> int:
-        usage = shutil.disk_usage(nearest_existing(Path(self.config.run.dir)))
-        if not usage.total:  # Some network file systems tell no sizes.
-            return 2**63
-        return usage.free
+        return free_bytes(Path(self.config.run.dir))
 
 
 def _duration(seconds: float) -> str:

@@ -7,12 +7,10 @@ import time
 from sslrun.commands.doctor.base import Site, Test
 from sslrun.commands.doctor.report import Finding, name_ranks
 from sslrun.runtime import comm
-from sslrun.runtime.atomic_files import nearest_existing, write_atomically
+from sslrun.runtime.atomic_files import nearest_existing, shared_folder_deadline, write_atomically
 
 SHARED_FOLDER = "shared folder"
 
-_PATIENCE_S = 70
-"""NFS may remember for a minute that a name was missing."""
 _ROOM_FOR_CHECKPOINTS = 10 * 2**30
 
 
@@ -35,7 +33,7 @@ def tests(site: Site) -> list[Test]:
 
 def _meet_in_folder(site: Site) -> list[int]:
     """Rank 0 makes the folder, and each rank that sees it writes a file. Rank 0 returns those it does not see."""
-    deadline = time.monotonic() + min(_PATIENCE_S, site.timeout_s / 2)
+    deadline = shared_folder_deadline(site.timeout_s)
     if comm.rank() == 0:
         site.scratch.mkdir(parents=True, exist_ok=True)
     while not site.scratch.exists():

@@ -28,15 +28,13 @@ from sslrun.monitor.console import logging_to_console, logging_to_file
 from sslrun.monitor.monitor import SilentMonitor
 from sslrun.run_folder import RunFolder
 from sslrun.runtime import comm
+from sslrun.runtime.atomic_files import shared_folder_deadline
 from sslrun.runtime.precision import Precision
 from sslrun.schedules import Progress
 from sslrun.training.learner import Learner
 from sslrun.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-_SHARED_FOLDER_PATIENCE_S = 70
-"""NFS may remember for a minute that a name was missing."""
 
 
 def plan_and_train_rank(config: Config, datasets: Datasets, device: torch.device, cores: int) -> str:
@@ -166,7 +164,7 @@ def _require_shared(folder: RunFolder, timeout_s: float) -> None:
     The other ranks also wait here until rank 0 has the lock.
     """
     comm.barrier()
-    deadline = time.monotonic() + min(_SHARED_FOLDER_PATIENCE_S, timeout_s / 2)
+    deadline = shared_folder_deadline(timeout_s)
     while not folder.was_locked():
         if time.monotonic() > deadline:
             raise UserError(

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import time
 from collections.abc import Iterator
 
 from sslrun.commands.train.plan import Plan
@@ -14,6 +13,7 @@ from sslrun.diagnostics.teacher_scores import TeacherScores
 from sslrun.evaluation.patches.validation import MaskValidator
 from sslrun.models.backbone import NoFeatureMaps
 from sslrun.runtime import comm
+from sslrun.runtime.atomic_files import shared_folder_deadline
 from sslrun.runtime.rank_sync import Advance, agree_now, progress
 from sslrun.teacher.cache import cache_folder, chunk_count, find_files, once_visible
 from sslrun.teacher.cache_builder import build, missing_chunks, needed_bytes, prepare_folder
@@ -21,9 +21,6 @@ from sslrun.teacher.cache_reader import CacheReader
 from sslrun.teacher.encoder import TeacherEncoder
 
 log = logging.getLogger(__name__)
-
-_SHARED_FOLDER_PATIENCE_S = 70
-"""NFS may remember for a minute that a name was missing."""
 
 
 class CacheInterrupted(Exception):
@@ -44,14 +41,14 @@ def open_cache(config: Config, encoder: TeacherEncoder, loaders: list[Loader]) -
     log.info(f"The teacher's cache in {folder} takes {size / 2**20:,.1f} MiB, and {1 - needed / size:.0%} is there.")
     if needed:
         comm.json_from_first_rank(lambda: prepare_folder(folder, encoder, needed))
-        once_visible(folder, lambda path: path.is_dir() or None, _deadline(config))
+        once_visible(folder, lambda path: path.is_dir() or None, shared_folder_deadline(config.distributed.timeout_s))
     for files, missing in sets:
         if missing:
             views = sum(len(chunk.group.indices) for chunk in missing)
             with _stoppable(f"Encoding {views:,} views with the teacher") as advance:
                 build(files, missing, encoder, advance)
     encoder.unload()
-    deadline = _deadline(config)
+    deadline = shared_folder_deadline(config.distributed.timeout_s)
     readers = {}
     for loader, (files, _) in zip(loaders, sets, strict=True):
         reader = CacheReader(files, config.views, encoder.precision.dtype, deadline)
@@ -59,10 +56,6 @@ def open_cache(config: Config, encoder: TeacherEncoder, loaders: list[Loader]) -
         loader.extras = reader
         readers[reader.source] = reader
     return readers
-
-
-def _deadline(config: Config) -> float:
-    return time.monotonic() + min(_SHARED_FOLDER_PATIENCE_S, config.distributed.timeout_s / 2)
 
 
 def teacher_scores(

@@ -13,7 +13,7 @@ from sslrun._version import __version__
 from sslrun.data.images.signatures import missing_extra
 from sslrun.data.index.index import FORMAT, Index
 from sslrun.data.index.paths import EXTENSIONS
-from sslrun.runtime.atomic_files import write_atomically
+from sslrun.runtime.atomic_files import user_cache_folder, write_atomically
 
 MIN_IMAGES = 10_000
 """A smaller source is not cached, because listing it again is quick."""
@@ -34,8 +34,7 @@ def cached_index(identity: str, build: Builder, trust: bool = True) -> bytes:
     digest = hashlib.sha256(
         f"{__version__} {FORMAT} {formats} {identity}".encode(errors="backslashreplace")
     ).hexdigest()
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    entry = Path(home, "sslrun", "index", digest[:32])
+    entry = user_cache_folder("index") / digest[:32]
     if trust:
         cached = _load(entry)
         if cached:

@@ -1,7 +1,6 @@
 """Lists unreadable images in skipped.tsv, and enforces the limit on them."""
 
 import csv
-import json
 import logging
 from pathlib import Path
 from typing import Literal
@@ -63,10 +62,9 @@ class SkippedImages:
         """
         error = None
         for loader, met in self._met.items():
-            for text in comm.gather_text(json.dumps(list(loader.skipped.items()))):
-                for index, reason in json.loads(text):
-                    met[index] = reason
-                    self._list(loader.source.name(index), reason)
+            for index, reason in comm.gather_items(list(loader.skipped.items())):
+                met[index] = reason
+                self._list(loader.source.name(index), reason)
             loader.skipped.clear()
             error = error or too_many_unreadable(loader.source, met, self._max_fraction)
         return error

@@ -1,6 +1,5 @@
 """Encodes whole images to feature maps on all ranks, in batches that do not depend on the number of ranks."""
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -77,8 +76,7 @@ class MapEncoder:
                     yield encoded
         finally:
             del loaded  # This ends the workers, which a traceback would keep alive.
-        of_all_ranks = [item for text in comm.gather_text(json.dumps(skipped)) for item in json.loads(text).items()]
-        self.skipped |= dict(sorted(of_all_ranks))
+        self.skipped |= dict(sorted(comm.gather_items(list(skipped.items()))))
 
     def _encode(self, batch: WholeBatch, augmenter: Augmenter) -> Iterator[EncodedImage]:
         device = self.precision.device

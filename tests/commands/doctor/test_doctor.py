@@ -32,6 +32,7 @@ from sslrun.commands.doctor.base import Site
 from sslrun.commands.doctor.report import name_ranks
 from sslrun.engines.config import DistributedConfig
 from sslrun.engines.sharded_ddp import ShardedDDP
+from sslrun.runtime import atomic_files
 from sslrun.training.learner import Learner
 from tests.support import simulated_cuda
 from tests.support.commands import Command, free_port, refused, with_sslrun
@@ -160,7 +161,7 @@ def test_a_folder_that_a_rank_cannot_see_is_found():
         object.__setattr__(site, "scratch", Path("another disk").absolute())
 
     def impatient():
-        storage._PATIENCE_S = 1
+        atomic_files._SHARED_FOLDER_PATIENCE_S = 1
 
     tests, _ = doctor(faults=[impatient, after(storage, "tests", elsewhere)], only=[storage, parity])
     assert with_status(tests, "failed") == ["shared folder"] and "with rank 1" in tests["shared folder"]["summary"]
