@@ -4,8 +4,8 @@ Later releases keep these names and their arguments. See docs/extending.md.
 """
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import ViewsConfig
 from sslrun.data.source import NO_LABEL, Source
+from sslrun.data.views.config import ViewsConfig
 from sslrun.errors import UserError
 from sslrun.methods.base import Method, Outputs, encode_views, join_views, project
 from sslrun.methods.config import MethodConfig, MomentumConfig, ProjectorConfig

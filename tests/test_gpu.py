@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.views import augment
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.parameters import draw
 from sslrun.methods.registry import METHODS
 from sslrun.seeding import derive

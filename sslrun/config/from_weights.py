@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from sslrun.config.schema import defaults_of
 from sslrun.config.validate import as_number, fill
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
+from sslrun.data.views.config import ViewsConfig
 from sslrun.errors import UserError
 from sslrun.launch.environment import found_place
 from sslrun.models.config import HEAD_WIDTH, HUB_PREFIX, PRETRAINED, RGB, VIT_WIDTHS, LibraryConfig, in_whole_patches

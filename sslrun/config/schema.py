@@ -11,7 +11,8 @@ from omegaconf import OmegaConf
 
 from sslrun.adapt.config import AdaptConfig
 from sslrun.checkpoint.config import CheckpointConfig
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
+from sslrun.data.views.config import ViewsConfig
 from sslrun.engines.config import DistributedConfig
 from sslrun.evaluation.config import EvalConfig
 from sslrun.methods.config import MethodConfig

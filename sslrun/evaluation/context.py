@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from sslrun.data.config import ViewsConfig
 from sslrun.data.source import NO_LABEL, Source
 from sslrun.data.splits import Splits
+from sslrun.data.views.config import ViewsConfig
 from sslrun.errors import UserError
 from sslrun.evaluation.accuracy import Labelled
 from sslrun.evaluation.features import Encoded, FrozenEncoder

@@ -15,10 +15,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.loading.loader import Loader, default_workers
 from sslrun.data.source import Source
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.crops import pixel_bytes
 from sslrun.engines.base import Engine
 from sslrun.errors import UserError

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import ViewsConfig
 from sslrun.data.source import Source
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.crops import view_keys
 from sslrun.methods.config import MethodConfig
 from sslrun.models.backbone import Backbone

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import ViewsConfig
+from sslrun.data.views.config import ViewsConfig
 from sslrun.methods.base import Method, Outputs, encode_views, project
 from sslrun.methods.parts.dino_head import SelfDistillationConfig, dino_head
 from sslrun.methods.parts.ema_teacher import Teacher

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import ViewsConfig
+from sslrun.data.views.config import ViewsConfig
 from sslrun.methods.base import Method, Outputs, join_views, project
 from sslrun.methods.parts.blocks import sum_over_blocks
 from sslrun.methods.parts.dino_head import SelfDistillationConfig, dino_head

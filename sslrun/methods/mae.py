@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import ViewsConfig
+from sslrun.data.views.config import ViewsConfig
 from sslrun.methods.base import Method, Outputs, join_views
 from sslrun.methods.config import MethodConfig
 from sslrun.methods.parts.draws import to_device

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import ViewsConfig
+from sslrun.data.views.config import ViewsConfig
 from sslrun.methods.base import Method, Outputs, encode_views, project
 from sslrun.methods.config import MethodConfig
 from sslrun.models.backbone import Backbone

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import ViewsConfig
 from sslrun.data.source import NO_LABEL, Source
+from sslrun.data.views.config import ViewsConfig
 from sslrun.errors import UserError
 from sslrun.methods.base import Method, Outputs, encode_views
 from sslrun.methods.config import MethodConfig

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import ViewsConfig
+from sslrun.data.views.config import ViewsConfig
 from sslrun.methods.base import Method, Outputs, encode_views, project
 from sslrun.methods.config import ProjectorConfig
 from sslrun.methods.parts.correlation import off_diagonal_squares

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sslrun.data.config import ViewsConfig
 from sslrun.data.source import Picture, Source, UnreadableImage
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.crops import Crops
 from sslrun.errors import UserError
 from sslrun.runtime import comm

@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.loading.loader import Loader
 from sslrun.data.sampler import Samples
 from sslrun.data.source import Source
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.crops import Crops, random_boxes
 from sslrun.errors import UserError
 from sslrun.models.placeholders import placeholder_weights

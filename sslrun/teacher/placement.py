@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sslrun.data.config import ViewsConfig
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.parameters import draw, draw_orientation
 
 SAME_VIEW = (0.0, 1.0, 0.0, 1.0, 0.0)

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from sslrun.data.bands.settle import settle_bands
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.loading.loader import Loader
 from sslrun.data.loading.workers import in_workers
 from sslrun.data.sampler import samples_at
 from sslrun.data.sources.arrays import ArraySource
+from sslrun.data.views.config import ViewsConfig
 from sslrun.errors import UserError
 from sslrun.runtime.precision import Precision
 from tests.support import simulated_cuda

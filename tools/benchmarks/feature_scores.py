@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.loading.loader import Loader
 from sslrun.data.sampler import samples_at
 from sslrun.data.splits import open_splits
+from sslrun.data.views.config import ViewsConfig
 from sslrun.evaluation.accuracy import Labelled
 from sslrun.evaluation.config import EvalConfig
 from sslrun.evaluation.linear_probe import linear_scores

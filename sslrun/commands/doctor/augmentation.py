@@ -8,9 +8,10 @@ import torch
 
 from sslrun.commands.doctor.base import Site, Test
 from sslrun.commands.doctor.report import Finding, name_ranks
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.sources.demo import SUBSET_FILE
 from sslrun.data.views.augment import Augmenter, blur_radius
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.parameters import draw
 from sslrun.seeding import derive
 

@@ -11,9 +11,10 @@ from sslrun.config.network import take_network
 from sslrun.config.parse import absolute_path
 from sslrun.config.schema import Config, defaults_of, settings_of
 from sslrun.config.validate import UnknownKey, fill
-from sslrun.data.config import SMALL_IMAGE_SIDE, DataConfig, ViewsConfig
+from sslrun.data.config import SMALL_IMAGE_SIDE, DataConfig
 from sslrun.data.datasets import NO_DATASETS, Datasets
 from sslrun.data.images.pixel_format import FORMAT_KEYS
+from sslrun.data.views.config import ViewsConfig
 from sslrun.engines.config import DistributedConfig
 from sslrun.errors import UserError, not_an_option
 from sslrun.evaluation.protocols.base import EncodingConfig

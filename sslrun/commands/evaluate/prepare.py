@@ -15,9 +15,9 @@ from sslrun.commands.evaluate.bands import before_the_bands, with_bands
 from sslrun.commands.evaluate.config import Job, decisive
 from sslrun.data.bands.describe import describe_bands
 from sslrun.data.bands.settle import RGB_KEYS
-from sslrun.data.config import ViewsConfig
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.splits import open_splits
+from sslrun.data.views.config import ViewsConfig
 from sslrun.evaluation.context import Context
 from sslrun.evaluation.features import FrozenEncoder
 from sslrun.evaluation.results import require_writable

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from sslrun.data.batch import Batch
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.loading.shared_memory import PackedBatch, SharedBuffer
 from sslrun.data.loading.upload import uploaded_ahead
 from sslrun.data.loading.workers import ITEMS_AHEAD, in_workers
 from sslrun.data.sampler import Samples, samples_at
 from sslrun.data.source import Source
 from sslrun.data.views.augment import Augmenter
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.crops import BoxChooser, Cropper, Crops, blank_crops
 from sslrun.data.views.parameters import COLUMNS, draw
 from sslrun.errors import UserError

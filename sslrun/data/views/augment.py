@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.views import color
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.parameters import (
     COLUMNS,
     CONTRAST,

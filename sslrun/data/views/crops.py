@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sslrun.data.config import SMALL_IMAGE_SIDE, ViewsConfig
+from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.sampler import Samples
 from sslrun.data.source import Picture, Source, UnreadableImage
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.resize import TINY_SIDE, Box, TinyImages, resized_crop
 from sslrun.errors import UserError
 from sslrun.seeding import Stream, derive, uniform

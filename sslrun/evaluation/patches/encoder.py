@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.loading.whole_images import Sizing, WholeBatch, batches_by_shape, load_whole
 from sslrun.data.masks.pairs import MaskedImages
 from sslrun.data.views.augment import Augmenter
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.crops import blank_crops
 from sslrun.models.backbone import Backbone
 from sslrun.runtime import comm

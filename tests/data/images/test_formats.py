@@ -10,11 +10,12 @@ import pytest
 import tifffile
 from PIL import Image
 
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.images.decode import ImageFile
 from sslrun.data.sampler import samples_at
 from sslrun.data.source import UnreadableImage
 from sslrun.data.splits import open_splits
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.crops import Cropper
 from tests.support.images import texture, write_image
 

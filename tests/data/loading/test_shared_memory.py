@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.loading.loader import Loader
 from sslrun.data.sampler import samples_at
 from sslrun.data.sources.arrays import ArraySource
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.resize import TINY_SIDE, TinyImages, resized_crop
 from sslrun.runtime.precision import Precision
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 import torchvision.transforms.v2.functional as TF
 
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import CachedSource, cached_if_small
 from sslrun.data.loading.loader import Loader
 from sslrun.data.sampler import samples_at
 from sslrun.data.views.augment import Augmenter, blur_radius
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.crops import Cropper
 from sslrun.data.views.parameters import draw, draw_channels
 from sslrun.runtime.precision import Precision

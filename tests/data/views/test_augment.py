@@ -8,9 +8,10 @@ import pytest
 import torch
 import torchvision.transforms.v2.functional as TF
 
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.views import augment, color
 from sslrun.data.views.augment import Augmenter, blur_radius, draw
+from sslrun.data.views.config import ViewsConfig
 from sslrun.seeding import derive
 from tests.support.images import texture
 

@@ -6,11 +6,12 @@ from PIL import Image
 from scipy import stats
 from torchvision.transforms import RandomResizedCrop
 
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.images.decode import ImageFile
 from sslrun.data.in_memory import cached_if_small
 from sslrun.data.sampler import samples_at
 from sslrun.data.splits import open_splits
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.crops import Box, Cropper, center_box, random_boxes, resized_crop
 from sslrun.errors import UserError
 from sslrun.seeding import derive

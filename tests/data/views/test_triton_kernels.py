@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from sslrun.data.config import DataConfig, ViewsConfig
+from sslrun.data.config import DataConfig
 from sslrun.data.views.augment import Augmenter, _triton_kernels, blur_radius
+from sslrun.data.views.config import ViewsConfig
 from sslrun.data.views.parameters import draw
 from sslrun.seeding import derive
 from tests.support.commands import ROOT, with_sslrun
