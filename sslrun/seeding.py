@@ -34,6 +34,8 @@ class Stream(enum.IntEnum):
     CHANNELS = 20
     REGION = 21
     STATISTICS = 22
+    NEGATIVES = 40
+    WHOLE_SET = 41
 
 
 _METHOD_STREAMS = {"sslrun.mask": Stream.MASK, "sslrun.directions": Stream.DIRECTIONS}

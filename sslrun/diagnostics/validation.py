@@ -125,19 +125,20 @@ def batch_losses(
     between_batches: BetweenBatches,
 ) -> Iterator[tuple[int, Tensor, int]]:
     """Yield the number of each of this rank's batches, its loss times its readable images, and their count."""
+    needs_whole_batches = method.couples_samples or type(method).validation_loss is not Method.validation_loss
 
     def loss_of(outputs: Outputs) -> Tensor:
         with comm.alone():
-            return method.loss(outputs, progress).double()
+            return method.validation_loss(outputs, progress).double()
 
     def keep(part: Batch, outputs: Outputs) -> Outputs:
-        if not method.couples_samples:
+        if not needs_whole_batches:
             # The batch's loss is the mean of its parts', so no output has to wait for the others.
             outputs = {"losses": loss_of(outputs).expand(len(part))}
         return outputs | {_IMAGES: torch.from_numpy(part.indices)}
 
     def total_of(outputs: Outputs, count: int) -> Tensor:
-        if method.couples_samples:
+        if needs_whole_batches:
             return loss_of(outputs) * count
         return outputs["losses"].sum()
 

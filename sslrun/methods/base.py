@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -20,6 +20,12 @@ from sslrun.schedules import Progress
 
 Outputs = dict[str, Tensor]
 """Each tensor has one row a sample. `features` holds the backbone's for the first view, detached, for monitoring."""
+
+EncodeSet = Callable[[], Iterator[Outputs]]
+"""Encodes every training image as a step would, and yields this rank's outputs of each batch as `after_step` gets them.
+
+The last batch is filled up with images that have come before. All ranks use up the iterator together.
+"""
 
 EXTRA_LOSS = "sslrun/extra_loss"
 """The mean of this output [n] is added to the loss. An adaptation's anchor gives it, and no method sees it."""
@@ -68,6 +74,24 @@ class Method(nn.Module, abc.ABC):
         """Return whether the frozen teacher has to give patch features too, which make up most of its cache."""
         return False
 
+    @classmethod
+    def derived_sides(cls, config: Any, view_sides: list[int]) -> list[int]:
+        """Return the sides of the images, such as tiles, that the method makes of its views for the backbone."""
+        return []
+
+    def before_epoch(self, encode_set: EncodeSet, progress: Progress) -> None:
+        """Prepare state for an epoch, on all ranks and without gradient.
+
+        A run that is stopped during `encode_set` calls this again, so it must overwrite what it has changed until then.
+        """
+
+    def before_step(self, batch: Batch) -> Batch:
+        """Return the batch to train on, given this rank's whole share of it. All ranks call this together.
+
+        It is the place to mix samples, as mixup does. Validation does not call it.
+        """
+        return batch
+
     @abc.abstractmethod
     def encode(self, batch: Batch) -> Outputs:
         """Return each sample's outputs. Only BatchNorm may mix samples, and nothing else uses trainable parameters."""
@@ -75,6 +99,10 @@ class Method(nn.Module, abc.ABC):
     @abc.abstractmethod
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         """Return a scalar whose mean over the ranks is the global batch's loss. `gather` and `mean` span the ranks."""
+
+    def validation_loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        """Return the loss of a whole validation batch. A method with state for each training image overrides this."""
+        return self.loss(outputs, progress)
 
     def features(self, images: Tensor) -> Tensor:
         """Return the features [n, feature_dim] that are validated and evaluated."""
@@ -85,7 +113,7 @@ class Method(nn.Module, abc.ABC):
         return ()
 
     def after_step(self, outputs: Outputs, progress: Progress) -> None:
-        """Update state such as a teacher or a queue, which must change nowhere else. This runs without gradient."""
+        """Update state such as a teacher or a queue, which a step changes nowhere else. This runs without gradient."""
 
     def forward(self, batch: Batch, features_only: bool = False, maps_only: bool = False) -> Outputs:
         # Engines hook the root's forward, so every use of the parameters has to enter here.
