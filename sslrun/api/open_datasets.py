@@ -246,7 +246,7 @@ def _names_for_validation(train: _Opened | None, val: _Opened) -> list[str] | No
 
 
 def _number_labels(source: DatasetSource, names: list[str] | None, min_classes: int) -> None:
-    """Set the source's `labels` and `classes`. Numbers stay as they are, and texts are numbered in sorted order."""
+    """Set the source's `labels` and `classes`. Both numbers and texts are numbered in sorted order."""
     given = source.given_labels
     distinct = set(given) - {None}
     if len(distinct) < min_classes:
@@ -260,6 +260,6 @@ def _number_labels(source: DatasetSource, names: list[str] | None, min_classes: 
     for label in given:
         texts.add("" if label is None else str(label))
     if len(numbers) == len(distinct):
-        source.labels, source.classes = texts.by_value()
+        source.take_labels(texts.by_value())
     else:
-        source.labels, source.classes = texts.by_name()
+        source.take_labels(texts.by_name())

@@ -17,15 +17,24 @@ _PATHS = {
     "torchvision": "ROOT",
     "shards": "FOLDER, or a pattern of tar files",
     "packed": "FOLDER",
+    "parquet": "FOLDER, or a pattern of Parquet files",
+    "zip": "ARCHIVE.zip, or a pattern of them",
 }
 _SOURCES_OF_KEY = {
     "labels": ("filelist",),
     "dataset": ("catalog", "torchvision"),
-    "split": ("catalog", "torchvision"),
-    "val_split": ("catalog", "torchvision"),
+    "split": ("filelist", "catalog", "torchvision", "parquet", "zip"),
     "download": ("torchvision",),
 }
-_LIST_KEYS = ("root", "val_labels", "label_column", "encoding")
+_SOURCES_OF_KEY_WITHOUT_VAL_PATH = {
+    **dict.fromkeys(("root", "val_root", "val_labels", "encoding"), ("filelist", "catalog")),
+    **dict.fromkeys(("label_separator", "split_column"), ("filelist", "catalog")),
+    **dict.fromkeys(("image_column", "val_label_column"), ("filelist", "catalog", "parquet", "zip")),
+    "label_column": ("filelist", "catalog", "parquet", "zip", "shards"),
+    "val_split": _SOURCES_OF_KEY["split"],
+    "exclude": ("folder", "filelist", "catalog", "shards", "zip"),
+}
+"""With `data.val_path`, which may be a source of any kind, these keys may be meant for that."""
 
 
 @dataclass
@@ -36,13 +45,14 @@ class DataConfig(Section):
         choices=("demo", *_PATHS, "python"),
     )
     path: str | None = setting(
-        "Locates the training images: a folder, a list, a catalog, tar files or a pack.",
+        "Locates the training images: a folder, a list, a catalog, a pack, or tar, zip or Parquet files.",
         None,
         operational=True,
         path=True,
     )
     val_path: str | None = setting(
-        "Locates the validation images. A catalog, a pack or a torchvision set may bring its own.",
+        "Locates the validation images, which may be a source of another kind. A catalog, a pack or a torchvision set "
+        "may bring its own.",
         None,
         operational=True,
         path=True,
@@ -94,6 +104,15 @@ class DataConfig(Section):
         operational=True,
         path=True,
     )
+    val_root: str | None = setting(
+        "Relative paths in a file list of validation images start at this folder; null is as `data.root` says.",
+        None,
+        operational=True,
+        path=True,
+    )
+    exclude: str | None = setting(
+        "Leaves out the files and folders that match one of these patterns, such as `masks,*_gt.png`.", None, text=True
+    )
     labels: str | None = setting(
         "Names the .npy file of labels that goes with a .npy list in `data.path`.", None, operational=True, path=True
     )
@@ -103,9 +122,29 @@ class DataConfig(Section):
         operational=True,
         path=True,
     )
+    image_column: str | None = setting(
+        "Selects the column of images in a file list or in Parquet files; null finds the column.", None, text=True
+    )
     label_column: str | None = setting(
-        "Selects a file list's column of labels by its name or its number from 1; `none` reads no labels, and null "
-        "finds the column.",
+        "Selects the column of labels by its name or its number from 1, or a list's one-hot columns as `a,b,c` or "
+        "`a..c`; `none` reads no labels, and null finds the column.",
+        None,
+        text=True,
+    )
+    val_label_column: str | None = setting(
+        "Selects the column of the validation images' labels; null is as `data.label_column` says.",
+        None,
+        operational=True,
+        text=True,
+    )
+    label_separator: str | None = setting(
+        "A file list's cell holds several labels with this text between them, such as `;` or `space`; `none` takes "
+        "each cell as one label, and null divides only at `|` and in a list in brackets.",
+        None,
+        text=True,
+    )
+    split_column: str | None = setting(
+        "Selects the column of a file list in which `data.split` and `data.val_split` are looked up; null finds it.",
         None,
         text=True,
     )
@@ -116,10 +155,13 @@ class DataConfig(Section):
     )
     dataset: str | None = setting("Names the data set in a VISSL catalog or in torchvision.", None, text=True)
     split: str | None = setting(
-        "Selects the training split of a catalog's or torchvision's data set; null is the usual one.", None, text=True
+        "Selects the training split of a data set that has several; null is the usual one, and all of a file list.",
+        None,
+        text=True,
     )
     val_split: str | None = setting(
-        "Selects the validation split of a catalog's or torchvision's data set; null is val, or else test.",
+        "Selects the validation split of a data set that has several; null is val, or else test, and none of a file "
+        "list.",
         None,
         operational=True,
         text=True,
@@ -220,9 +262,8 @@ class DataConfig(Section):
         if self.name == "torchvision" and self.dataset is None:
             raise UserError("data=torchvision needs data.dataset=NAME, such as cifar10.")
         sources_of_key: dict[str, tuple[str, ...]] = dict(_SOURCES_OF_KEY)
-        validation_may_be_a_list = self.val_path and self.name != "folder"
-        if not validation_may_be_a_list:
-            sources_of_key |= dict.fromkeys(_LIST_KEYS, ("filelist", "catalog"))
+        if not self.val_path:
+            sources_of_key |= _SOURCES_OF_KEY_WITHOUT_VAL_PATH
         for key, sources in sources_of_key.items():
             if getattr(self, key) and self.name not in sources:
                 raise UserError(f"data.{key} has no meaning with data={self.name}.\nIt goes with data={sources[0]}.")

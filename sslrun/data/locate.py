@@ -5,23 +5,68 @@ from typing import NamedTuple
 
 from sslrun.data.config import DataConfig
 from sslrun.data.index import paths
+from sslrun.data.index.cache import cached_index
 from sslrun.data.index.index import Index
 from sslrun.data.index.indexed_source import FileSource, ShardSource
 from sslrun.data.source import Source
-from sslrun.data.sources.filelist import list_root
-from sslrun.data.sources.packed import INDEX_FILE, packed_split
-from sslrun.data.sources.shards import shards_root
+from sslrun.data.sources.filelist import index_list, list_root
+from sslrun.data.sources.folder import index_folder
+from sslrun.data.sources.packed import INDEX_FILE, packed_split, read_pack_index
+from sslrun.data.sources.shards import find_shards, index_shards, shards_root
 from sslrun.data.sources.vissl_catalog import Entry, catalog_entries
+from sslrun.settings import frozen_copy
+
+_CONTAINER_OF_KIND = {"shards": "tar", "packed": "tar", "zip": "zip", "parquet": "parquet"}
+_KEYS_OF_A_READING = (
+    *("root", "encoding", "exclude", "split", "split_column"),
+    *("image_column", "label_column", "label_separator"),
+)
 
 
 class Location(NamedTuple):
     kind: str
-    """The kind is folder, filelist, shards or packed."""
+    """The kind is folder, filelist, shards, packed, zip or parquet."""
     path: str
     key: str
     """Messages call the location by this name."""
     labels: str | None = None
     min_classes: int = 2
+
+    @property
+    def is_validation(self) -> bool:
+        return self.min_classes == 1
+
+    def own_keys(self, config: DataConfig) -> DataConfig:
+        """Return the config in which `root`, `label_column` and `split` are those that hold for this location."""
+        if self.is_validation:
+            root = config.val_root or config.root
+            label_column = config.val_label_column or config.label_column
+            config = frozen_copy(config, root=root, label_column=label_column, split=config.val_split)
+        if config.name in ("catalog", "torchvision"):  # Their splits are entries of their own.
+            config = frozen_copy(config, split=None)
+        return config
+
+    def listing(self, config: DataConfig) -> bytes:
+        """Return the location's index as bytes, from the cache if it is there. This may raise OSError."""
+        if self.kind == "packed":
+            return read_pack_index(self.path, self.key)
+        config = self.own_keys(config)
+        shards = find_shards(self.path, self.key) if self.kind == "shards" else []
+
+        def build(watched: list[str]) -> Index:
+            if self.kind == "folder":
+                return index_folder(self.path, self.key, self.min_classes, watched)
+            if self.kind == "shards":
+                return index_shards(shards_root(self.path), shards, self.key, self.min_classes, watched)
+            return index_list(self.path, self.labels, self.key, config, watched)
+
+        identity = (self, os.path.realpath(self.path), shards, [getattr(config, key) for key in _KEYS_OF_A_READING])
+        return cached_index(repr(identity), build, config.cache_index)
+
+    def can_open(self, index: Index) -> bool:
+        """A run may move between loose files and archives, and the index of one kind cannot read another."""
+        container = index.container if index.shards else None
+        return container == _CONTAINER_OF_KIND.get(self.kind)
 
     def open(self, index: Index, config: DataConfig) -> Source:
         if self.kind == "packed":
@@ -31,7 +76,7 @@ class Location(NamedTuple):
             return ShardSource(root, index, names_root=root)
         if self.kind == "folder":
             return FileSource(self.path, index)
-        return FileSource(list_root(self.path, config), index)
+        return FileSource(list_root(self.path, self.own_keys(config)), index)
 
 
 def locate(config: DataConfig) -> tuple[Location, Location | None]:
@@ -52,7 +97,7 @@ def locate(config: DataConfig) -> tuple[Location, Location | None]:
 
 def locate_val_path(config: DataConfig) -> Location:
     assert config.val_path is not None
-    kind = "folder" if config.name == "folder" else _kind_of(config.val_path)
+    kind = _kind_of(config.val_path)
     return _for_validation(Location(kind, config.val_path, "data.val_path", config.val_labels))
 
 

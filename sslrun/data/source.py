@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 NO_LABEL = -1
+_ALL = slice(None)
 
 
 class UnreadableImage(Exception):
@@ -117,12 +118,31 @@ def decoded_bytes(picture: Picture) -> bytes:
         return values_of(picture).tobytes()
 
 
+class Labelling(NamedTuple):
+    """These are the labels of a set of images. `Source` describes the fields."""
+
+    labels: np.ndarray
+    classes: list[str]
+    label_sets: np.ndarray | None = None
+    ignored_labels: np.ndarray | None = None
+    label_values: np.ndarray | None = None
+
+
 class Source(abc.ABC):
     """A source holds images and their labels in a fixed order."""
 
     in_memory = False
     digest: str | None = None
     """Where no index lists the images, this stands for them and their labels."""
+    label_sets: np.ndarray | None = None
+    """If some image has several labels, this says which classes each has, as bool [images, classes].
+
+    `labels` is then NO_LABEL throughout, so that nothing takes one of an image's labels for its only one.
+    """
+    ignored_labels: np.ndarray | None = None
+    """This marks, in the shape of `label_sets`, where it is left open whether an image has a class."""
+    label_values: np.ndarray | None = None
+    """If the labels were given as whole numbers with gaps between them, this holds the number of each class."""
 
     def __init__(self, labels: np.ndarray, classes: list[str]) -> None:
         self.labels = labels
@@ -131,6 +151,10 @@ class Source(abc.ABC):
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def take_labels(self, other: "Source | Labelling", indices: np.ndarray | slice = _ALL) -> None:
+        """Take the classes of `other`, and all that it says about the labels of these of its images."""
+        self.labels, self.classes, self.label_sets, self.ignored_labels, self.label_values = labels_of(other, indices)
 
     @abc.abstractmethod
     def name(self, index: int) -> str:
@@ -147,3 +171,14 @@ class Source(abc.ABC):
     def spread_indices(self, count: int) -> list[int]:
         """Return at most `count` indices, evenly spread."""
         return np.unique(np.linspace(0, len(self) - 1, count).astype(int)).tolist()
+
+
+def labels_of(images: Source | Labelling, indices: np.ndarray | slice = _ALL) -> Labelling:
+    """Return all that is known about the labels of these images."""
+    label_sets = images.label_sets
+    if label_sets is not None:
+        label_sets = label_sets[indices]
+    ignored_labels = images.ignored_labels
+    if ignored_labels is not None:
+        ignored_labels = ignored_labels[indices]
+    return Labelling(images.labels[indices], images.classes, label_sets, ignored_labels, images.label_values)

@@ -19,6 +19,8 @@ MIN_IMAGES = 10_000
 """A smaller source is not cached, because listing it again is quick."""
 SETTLED_S = 2
 """File times are coarse: what has only just changed may change again without a trace."""
+_READING = 2
+"""This rises whenever the same files come to give another index, so that no earlier reading is served."""
 
 Builder = Callable[[list[str]], Index]
 """A builder returns an index, and adds to the list each file and folder that it relies on."""
@@ -32,7 +34,7 @@ def cached_index(identity: str, build: Builder, trust: bool = True) -> bytes:
     # Which files count as images depends on the formats that this installation reads.
     formats = (EXTENSIONS, missing_extra("DICOM"), missing_extra("HEIC"))
     digest = hashlib.sha256(
-        f"{__version__} {FORMAT} {formats} {identity}".encode(errors="backslashreplace")
+        f"{__version__} {FORMAT} {_READING} {formats} {identity}".encode(errors="backslashreplace")
     ).hexdigest()
     entry = user_cache_folder("index") / digest[:32]
     if trust:

@@ -12,8 +12,11 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+
+from sslrun.data.source import NO_LABEL, Labelling
 
 FORMAT = 1
 
@@ -73,18 +76,45 @@ class Index:
     warnings: list[str] = field(default_factory=list)
     shards: list[str] = field(default_factory=list)
     members: np.ndarray = field(default_factory=lambda: np.empty(0, MEMBER))
+    label_sets: np.ndarray | None = None
+    ignored_labels: np.ndarray | None = None
+    label_values: np.ndarray | None = None
+    container: str = "tar"
+    """The shards, if there are any, are files of this kind: tar, zip or parquet."""
+
+    @classmethod
+    def of(cls, names: Names, labelling: Labelling) -> "Index":
+        return cls(names, **labelling._asdict())
+
+    @property
+    def labelling(self) -> Labelling:
+        return Labelling(self.labels, self.classes, self.label_sets, self.ignored_labels, self.label_values)
 
     def same_images(self, other: "Index") -> bool:
+        """Return whether both list the same images with the same labels. Classes without an image do not count."""
         return (
-            (self.classes, self.shards) == (other.classes, other.shards)
-            and np.array_equal(self.labels, other.labels)
+            self.shards == other.shards
+            and _same_labels(self, other)
             and np.array_equal(self.members, other.members)
             # Equal names may be compressed differently by another zlib.
             and (np.array_equal(self.names.blocks, other.names.blocks) or all(map(str.__eq__, self.names, other.names)))
         )
 
     def to_bytes(self) -> bytes:
-        header = {"format": FORMAT, "classes": self.classes, "warnings": self.warnings, "shards": self.shards}
+        header: dict[str, Any] = {
+            "format": FORMAT,
+            "classes": self.classes,
+            "warnings": self.warnings,
+            "shards": self.shards,
+        }
+        if self.container != "tar":
+            header["container"] = self.container
+        optional: dict[str, Any] = {}
+        if self.label_values is not None:
+            optional["label_values"] = self.label_values
+        for name, matrix in (("label_sets", self.label_sets), ("ignored_labels", self.ignored_labels)):
+            if matrix is not None:
+                optional[name] = np.packbits(matrix, axis=1)
         file = io.BytesIO()
         np.savez(
             file,
@@ -93,6 +123,7 @@ class Index:
             starts=self.names.starts,
             labels=self.labels.astype(np.min_scalar_type(-1 - len(self.classes))),
             members=self.members,
+            **optional,
         )
         return file.getvalue()
 
@@ -107,9 +138,30 @@ class Index:
                     raise DamagedIndex(f"it has format {header['format']}, which needs a newer sslrun")
                 names = Names(arrays["blocks"], arrays["starts"])
                 labels = arrays["labels"].astype(np.int64)
-                return cls(names, labels, header["classes"], header["warnings"], header["shards"], arrays["members"])
+                index = cls(names, labels, header["classes"], header["warnings"], header["shards"], arrays["members"])
+                index.container = header.get("container", "tar")
+                index.label_values = arrays.get("label_values")
+                index.label_sets = _unpacked(arrays.get("label_sets"), len(index.classes))
+                index.ignored_labels = _unpacked(arrays.get("ignored_labels"), len(index.classes))
+                return index
         except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
             raise DamagedIndex(f"it is damaged ({error})") from None
+
+
+def _unpacked(bits: np.ndarray | None, classes: int) -> np.ndarray | None:
+    if bits is None:
+        return None
+    return np.unpackbits(bits, axis=1, count=classes).view(bool)
+
+
+def _same_labels(one: Index, other: Index) -> bool:
+    if one.label_sets is not None or other.label_sets is not None:
+        return one.classes == other.classes and np.array_equal(np.asarray(one.label_sets), np.asarray(other.label_sets))
+    positions = {name: position for position, name in enumerate(other.classes)}
+    lacking = len(other.classes)
+    # The last entry is where NO_LABEL, as index -1, finds itself.
+    in_other = np.array([*(positions.get(name, lacking) for name in one.classes), NO_LABEL])
+    return np.array_equal(in_other[one.labels], other.labels)
 
 
 def is_index(content: bytes) -> bool:

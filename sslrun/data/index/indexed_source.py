@@ -15,6 +15,7 @@ _OPEN_SHARDS = 256
 class FileSource(Source):
     def __init__(self, root: str, index: Index) -> None:
         super().__init__(index.labels, index.classes)
+        self.take_labels(index.labelling)
         self._root = root
         self._names = index.names
 

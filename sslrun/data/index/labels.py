@@ -1,58 +1,137 @@
 """Turns labels as they are written into class numbers."""
 
 import array
+import copy
 import re
 import unicodedata
+from collections.abc import Iterable
 
 import numpy as np
 
-from sslrun.data.source import NO_LABEL, Source
+from sslrun.data.source import NO_LABEL, Labelling, Source
+from sslrun.errors import UserError
 
 _LARGEST_KEPT = 100_000
 """Whole numbers beyond this are identifiers, and not positions in a list of classes."""
+_MOST_SET_ENTRIES = 2**31
+"""With several labels for an image, each pair of an image and a class takes a byte."""
 _MISSING = {"", "n/a", "#n/a", "nan", "null"}
 _MISSING_NUMBER = {"na", "none", "-", "?"}
 
 
 class Labels:
-    """Collects one text an image; the empty text is no label."""
+    """Collects the labels of one image after another, as texts. The empty text is no label."""
 
     def __init__(self) -> None:
         self._codes: dict[str, int] = {}
-        self._images = array.array("i")
+        self._count = 0
+        self._given = _Pairs()
+        self._ignored = _Pairs()
 
     def add(self, text: str) -> None:
-        self._images.append(self._codes.setdefault(text, len(self._codes)))
+        """Add an image with one label."""
+        self._given.add(self._count, self._code(text))
+        self._count += 1
 
-    def by_name(self, min_classes: int = 1) -> tuple[np.ndarray, list[str]]:
-        """Return the images' labels, and the classes in sorted order. Fewer than `min_classes` count as none."""
+    def add_several(self, texts: Iterable[str], ignored: Iterable[str] = ()) -> None:
+        """Add an image with any number of labels. Whether it has the `ignored` ones is left open."""
+        for text in texts:
+            self._given.add(self._count, self._code(text))
+        for text in ignored:
+            self._ignored.add(self._count, self._code(text))
+        self._count += 1
+
+    def merge(self, image_of_row: np.ndarray) -> None:
+        """Take what has been added as rows, and give each image the labels of all its rows."""
+        self._count = int(image_of_row.max()) + 1
+        for pairs in (self._given, self._ignored):
+            pairs.images[:] = image_of_row[pairs.images]
+
+    def by_name(self, min_classes: int = 1) -> Labelling:
+        """Number the classes in sorted order. Fewer than `min_classes` count as none."""
         texts = [canonical(text) for text in self._codes]
         classes = sorted(set(texts) - {""})
         if len(classes) < min_classes:
             classes = []
         return self._numbered(texts, classes)
 
-    def by_value(self) -> tuple[np.ndarray, list[str]]:
-        """Return the same as `by_name`, except that whole numbers are their own labels and negative ones mean none."""
+    def by_list(self, classes: list[str]) -> Labelling:
+        """Number these classes in their order. Any other text is no label."""
+        return self._numbered(list(self._codes), classes)
+
+    def by_value(self) -> Labelling:
+        """Do as `by_name` does, except that whole numbers are sorted as numbers and negative ones mean no label."""
         texts = [canonical(text.strip()) for text in self._codes]
         texts = ["" if text.lower() in _MISSING else text for text in texts]
         numbers = {text: _whole_number(text) for text in texts if text and text.lower() not in _MISSING_NUMBER}
         if None in numbers.values():
             return self._numbered(texts, sorted(set(texts) - {""}))
         used = sorted({number for number in numbers.values() if number is not None and number >= 0})
-        classes = used
-        if used and used[-1] < _LARGEST_KEPT:
-            classes = list(range(used[-1] + 1))
-        return self._numbered([str(numbers.get(text)) for text in texts], list(map(str, classes)))
+        labelling = self._numbered([str(numbers.get(text)) for text in texts], list(map(str, used)))
+        if used and len(used) <= used[-1] < _LARGEST_KEPT:
+            return labelling._replace(label_values=np.array(used, np.int64))
+        return labelling
 
-    def _numbered(self, texts: list[str], classes: list[str]) -> tuple[np.ndarray, list[str]]:
-        return _positions(texts, classes)[np.frombuffer(self._images, np.intc)], classes
+    def _code(self, text: str) -> int:
+        return self._codes.setdefault(text, len(self._codes))
+
+    def _numbered(self, texts: list[str], classes: list[str]) -> Labelling:
+        positions = _positions(texts, classes)
+        images, given = self._given.with_classes(positions)
+        labels = np.full(self._count, NO_LABEL, np.int64)
+        labels[images] = given
+        ignored = self._ignored.with_classes(positions)
+        if np.array_equal(labels[images], given) and not len(ignored[0]):
+            return Labelling(labels, classes)
+        if self._count * len(classes) > _MOST_SET_ENTRIES:
+            raise UserError(
+                f"{self._count:,} images with several labels out of {len(classes):,} classes are too many: the product "
+                f"may be {_MOST_SET_ENTRIES:,}.\nAdd data.label_column=none to read no labels."
+            )
+        labels[:] = NO_LABEL
+        label_sets = np.zeros((self._count, len(classes)), bool)
+        label_sets[images, given] = True
+        ignored_labels = None
+        if len(ignored[0]):
+            ignored_labels = np.zeros_like(label_sets)
+            ignored_labels[ignored] = True
+            ignored_labels &= ~label_sets
+        return Labelling(labels, classes, label_sets, ignored_labels)
 
 
-def match_classes(val: Source, classes: list[str]) -> list[str]:
-    """Renumber the validation labels by class name, and say which images cannot be scored."""
+class _Pairs:
+    """Holds pairs of an image and the code of a text, in eight bytes each."""
+
+    def __init__(self) -> None:
+        self._images = array.array("i")
+        self._codes = array.array("i")
+
+    def add(self, image: int, code: int) -> None:
+        self._images.append(image)
+        self._codes.append(code)
+
+    @property
+    def images(self) -> np.ndarray:
+        return np.frombuffer(self._images, np.intc)
+
+    def with_classes(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the image and the class of each pair whose text names a class. `positions` has each code's class."""
+        classes = positions[np.frombuffer(self._codes, np.intc)]
+        known = classes != NO_LABEL
+        return self.images[known], classes[known]
+
+
+def match_classes(val: Source, classes: list[str], label_values: np.ndarray | None = None) -> list[str]:
+    """Renumber the validation labels by class name, and say which images cannot be scored.
+
+    `classes` and `label_values` are those of the training set.
+    """
+    positions = _positions(_spelt_as(classes, val.classes), classes)
+    val.label_values = label_values
+    if val.label_sets is not None:
+        return _match_label_sets(val, classes, positions)
     # The extra entry is where NO_LABEL, as index -1, finds itself.
-    renumbered = np.append(_positions(_spelt_as(classes, val.classes), classes), NO_LABEL)
+    renumbered = np.append(positions, NO_LABEL)
     used = [label for label in np.unique(val.labels) if label != NO_LABEL]
     unknown = [val.classes[label] for label in used if renumbered[label] == NO_LABEL]
     val.labels = renumbered[val.labels]
@@ -65,6 +144,40 @@ def match_classes(val: Source, classes: list[str]) -> list[str]:
         f"Scores leave out {left_out} of {len(val)} validation images: they are not in a class "
         f"that the training set has{examples}."
     ]
+
+
+def _match_label_sets(val: Source, classes: list[str], positions: np.ndarray) -> list[str]:
+    assert val.label_sets is not None
+    unknown = [val.classes[label] for label in np.flatnonzero(val.label_sets.any(axis=0) & (positions == NO_LABEL))]
+    val.label_sets = _renumbered_columns(val.label_sets, positions, len(classes))
+    if val.ignored_labels is not None:
+        val.ignored_labels = _renumbered_columns(val.ignored_labels, positions, len(classes))
+    val.classes = classes
+    if not unknown:
+        return []
+    return [
+        f"Scores leave out {len(unknown)} of the validation images' classes, which the training set lacks "
+        f"(such as {', '.join(map(repr, unknown[:3]))})."
+    ]
+
+
+def _renumbered_columns(matrix: np.ndarray, positions: np.ndarray, classes: int) -> np.ndarray:
+    images, columns = np.nonzero(matrix)
+    known = positions[columns] != NO_LABEL
+    renumbered = np.zeros((len(matrix), classes), bool)
+    renumbered[images[known], positions[columns[known]]] = True
+    return renumbered
+
+
+def with_a_class_for_every_number(source: Source) -> Source:
+    """Return a copy in which each whole number up to the largest label is a class, as the first releases had it."""
+    if source.label_values is None:
+        return source
+    labels = np.append(source.label_values, NO_LABEL)[source.labels]
+    classes = [str(number) for number in range(source.label_values[-1] + 1)]
+    spread = copy.copy(source)
+    spread.take_labels(Labelling(labels, classes))
+    return spread
 
 
 def _spelt_as(classes: list[str], names: list[str]) -> list[str]:

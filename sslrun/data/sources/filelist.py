@@ -56,7 +56,7 @@ def index_list(path: str, labels_path: str | None, key: str, config: DataConfig,
             labels.add(label)
             yield finder.name(name)
 
-    index = Index(Names.of(names()), *labels.by_value())
+    index = Index.of(Names.of(names()), labels.by_value())
     index.warnings = finder.warnings + warnings + doubts_about(index.classes, key)
     if len(index.labels) > 20 and len(np.unique(index.labels)) == len(index.labels):
         index.warnings.append(

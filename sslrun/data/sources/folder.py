@@ -47,7 +47,7 @@ def index_by_top_folder(names: Iterable[str], min_classes: int) -> Index:
             labels.add(name[: max(0, name.find("/"))])
             yield name
 
-    return Index(Names.of(labelled()), *labels.by_name(min_classes))
+    return Index.of(Names.of(labelled()), labels.by_name(min_classes))
 
 
 def walk(folder: str, watched: list[str], prefix: str = "", ancestors: frozenset[str] = frozenset()) -> Iterator[str]:

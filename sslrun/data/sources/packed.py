@@ -10,7 +10,7 @@ import numpy as np
 from sslrun.data.index import paths
 from sslrun.data.index.index import MEMBER, DamagedIndex, Index, Names
 from sslrun.data.index.indexed_source import TAR_HEADER, header_stamp
-from sslrun.data.source import NO_LABEL, Source
+from sslrun.data.source import NO_LABEL, Source, labels_of
 from sslrun.errors import UserError
 from sslrun.runtime.atomic_files import flush_to_disk, write_atomically
 
@@ -83,7 +83,9 @@ class PackWriter:
         source = self._source
         kept = np.flatnonzero(self._members["offset"])
         names = Names.of(source.name(int(index)) for index in kept)
-        index = Index(names, source.labels[kept], source.classes, [], self.shards, self._members[kept])
+        index = Index.of(names, labels_of(source, kept))
+        index.shards = self.shards
+        index.members = self._members[kept]
         write_atomically(self._folder / INDEX_FILE, index.to_bytes())
 
 

@@ -89,7 +89,9 @@ def index_shards(
                 labels.add(shard.label(member))
                 yield f"{name}/{paths.for_the_system(member)}"
 
-    index = Index(Names.of(images()), *labels.by_value(), [*warnings, *sieve.warnings(key)], shards)
+    index = Index.of(Names.of(images()), labels.by_value())
+    index.warnings = [*warnings, *sieve.warnings(key)]
+    index.shards = shards
     if sieve.has_missed_the_images:
         return index_shards(root, shards, key, min_classes, watched, arrays=True)
     if not len(index.labels):
