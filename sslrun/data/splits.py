@@ -9,17 +9,13 @@ from sslrun.data.config import DataConfig
 from sslrun.data.datasets import NO_DATASETS, Datasets
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import cached_if_small, sample_shapes
-from sslrun.data.index.cache import cached_index
 from sslrun.data.index.index import DamagedIndex, Index, is_index
 from sslrun.data.index.labels import match_classes
 from sslrun.data.index.paths import SPLIT_OF_WORD
 from sslrun.data.locate import Location, locate, locate_val_path
 from sslrun.data.source import Source
 from sslrun.data.sources.demo import DemoSource
-from sslrun.data.sources.filelist import index_list
-from sslrun.data.sources.folder import index_by_top_folder, index_folder
-from sslrun.data.sources.packed import read_pack_index
-from sslrun.data.sources.shards import find_shards, index_shards, shards_root
+from sslrun.data.sources.folder import index_by_top_folder
 from sslrun.data.sources.torchvision_sets import TorchvisionSet
 from sslrun.data.subset import Subset, stratified
 from sslrun.errors import UserError
@@ -65,7 +61,7 @@ def open_splits(
     elif config.val_path is not None:
         splits.val = _open_val(locate_val_path(config), config, splits)
     if splits.val is not None and match:
-        splits.warnings += match_classes(splits.val, splits.train.classes)
+        splits.warnings += match_classes(splits.val, splits.train.classes, splits.train.label_values)
     if config.fraction < 1:
         splits.train = Subset(splits.train, stratified(splits.train.labels, config.fraction, config.fraction_seed))
     return splits
@@ -107,8 +103,7 @@ def _open_torchvision(config: DataConfig) -> Splits:
 def _open_indexed(config: DataConfig, listing: bytes | None) -> Splits:
     train, val = locate(config)
     index = read_listing(listing) if listing else None
-    # A run may move between loose files and tar files, and the index of one cannot read the other.
-    if index is None or bool(index.shards) != (train.kind in ("shards", "packed")):
+    if index is None or not train.can_open(index):
         listing = _listing(train, config)
         index = read_listing(listing)
     splits = Splits(train.open(index, config), None, listing, index.warnings)
@@ -125,24 +120,7 @@ def _open_val(location: Location, config: DataConfig, splits: Splits) -> Source:
 
 def _listing(location: Location, config: DataConfig) -> bytes:
     """Return the index of a location as bytes. Rank 0 builds it or takes it from the cache."""
-    kind, path, key, labels, min_classes = location
-
-    def produce() -> bytes:
-        if kind == "packed":
-            return read_pack_index(path, key)
-        shards = find_shards(path, key) if kind == "shards" else []
-
-        def build(watched: list[str]) -> Index:
-            if kind == "folder":
-                return index_folder(path, key, min_classes, watched)
-            if kind == "shards":
-                return index_shards(shards_root(path), shards, key, min_classes, watched)
-            return index_list(path, labels, key, config, watched)
-
-        identity = (location, os.path.realpath(path), shards, config.root, config.encoding, config.label_column)
-        return cached_index(repr(identity), build, config.cache_index)
-
-    return _once_for_all_ranks(produce, key)
+    return _once_for_all_ranks(lambda: location.listing(config), location.key)
 
 
 def _once_for_all_ranks(work: Callable[[], bytes | None], key: str) -> bytes:
