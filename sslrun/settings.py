@@ -25,6 +25,8 @@ class Rules:
     """The command line's value is taken as typed, whatever Hydra's grammar would make of it."""
     path: bool = False
     """Text that is also made absolute."""
+    former: Any = dataclasses.field(default_factory=lambda: dataclasses.MISSING)
+    """Earlier releases trained as with this value, and not as with the default. A run that they began keeps it."""
 
 
 def setting(doc: str, default: Any = dataclasses.MISSING, **rules: Any) -> Any:

@@ -11,20 +11,18 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.plugins.config_source import ConfigSource
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from sslrun.config.arguments import as_addition
 from sslrun.config.hydra_errors import CONFIG_ERRORS, reworded
 from sslrun.config.parse import SECTIONS, parse_config
+from sslrun.config.resolvers import register_resolvers
 from sslrun.config.schema import Config, Values, defaults_of
+from sslrun.config.shipped import CONFIG_PACKAGE, ConfigFile, read_config_file
 from sslrun.config.start import settle_start
-from sslrun.config.validate import as_number
-from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.errors import UserError
-from sslrun.models.config import ConvNetConfig, ResNetConfig
 from sslrun.models.registry import MODEL_CONFIGS
-
-CONFIG_PACKAGE = "sslrun.configs"
 
 _MARKS = "marks"
 """The name of the node in configs/train.yaml that lies between the defaults and the user's files."""
@@ -65,7 +63,8 @@ def settle(config: DictConfig, overrides: Iterable[str], hydra_node: Any = None)
     """Set the keys of a training that follow from its weights, and return the keys that the user has typed."""
     typed_keys = [_key_of(override) for override in _as_typed(overrides)]
     if "adapt" in config:
-        settle_start(config, typed_keys, functools.partial(_compose_files_again, hydra_node or config.hydra))
+        node = hydra_node or config.hydra
+        settle_start(config, typed_keys, functools.partial(_compose_files_again, node), lambda: _config_files(node))
     return typed_keys
 
 
@@ -80,11 +79,28 @@ def _key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
 
 
-def _compose_files_again(hydra_node: Any, marks: Values) -> DictConfig:
-    """Compose the files of a job's config once more, with no override but those that choose files."""
+def _choosing_overrides(hydra_node: Any) -> list[str]:
+    """Return those of a job's overrides that choose files."""
     choosing = {*hydra_node.runtime.choices, "hydra.searchpath"}
     typed = _as_typed(hydra_node.overrides.task) + _as_typed(hydra_node.overrides.hydra)
-    overrides = [override for override in typed if _key_of(override) in choosing]
+    return [override for override in typed if _key_of(override) in choosing]
+
+
+def _config_files(hydra_node: Any) -> list[ConfigFile]:
+    """Read the files of a job's config, in the order in which Hydra merges them."""
+    with contextlib.ExitStack() as stack:
+        if not GlobalHydra.instance().is_initialized():
+            stack.enter_context(hydra.initialize_config_module(CONFIG_PACKAGE, version_base="1.3"))
+        loader = GlobalHydra.instance().config_loader()
+        listed = loader.compute_defaults_list(hydra_node.job.config_name, _choosing_overrides(hydra_node), RunMode.RUN)
+    search_path = [(source.schema, source.path) for source in hydra_node.runtime.config_sources]
+    entries = (entry for entry in listed.defaults if not entry.config_path.startswith("hydra/"))
+    return [read_config_file(entry.config_path, entry.package, search_path) for entry in entries]
+
+
+def _compose_files_again(hydra_node: Any, marks: Values) -> DictConfig:
+    """Compose the files of a job's config once more, with no override but those that choose files."""
+    overrides = _choosing_overrides(hydra_node)
     ConfigStore.instance().store(_MARKS, marks)
     try:
         if GlobalHydra.instance().is_initialized():
@@ -126,25 +142,7 @@ def register_defaults() -> None:
     store.store(_MARKS, {})
     for name, schema in MODEL_CONFIGS.items():
         store.store(f"{name}_defaults", {"name": name, **defaults_of(schema)})
-    OmegaConf.register_new_resolver("by_size", _by_size, replace=True)
-    OmegaConf.register_new_resolver("by_model", _by_model, replace=True)
-
-
-def _by_size(small: Any, large: Any, *, _root_: DictConfig) -> Any:
-    """Resolve `${by_size:small,large}` by `data.size`."""
-    size = as_number(_root_.data.size)
-    is_small = isinstance(size, int | float) and size <= SMALL_IMAGE_SIDE
-    value = small if is_small else large
-    if isinstance(value, list):
-        return OmegaConf.create(value)  # `--resolve` cannot store a plain list.
-    return value
-
-
-def _by_model(own_convolutional: Any, other: Any, *, _root_: DictConfig) -> Any:
-    """Resolve `${by_model:first,second}`, whose first value is for sslrun's own convnet and ResNets."""
-    if MODEL_CONFIGS.get(str(_root_.model.name)) in (ConvNetConfig, ResNetConfig):
-        return own_convolutional
-    return other
+    register_resolvers()
 
 
 @contextlib.contextmanager

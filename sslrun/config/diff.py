@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sslrun.config.schema import Config, defaults_of, settings_of
+from sslrun.config.schema import Config, former_values, settings_of
 
 
 def changed_settings(before: dict[str, Any], config: Config) -> list[str]:
@@ -13,8 +13,7 @@ def changed_settings(before: dict[str, Any], config: Config) -> list[str]:
     for key, value, rules in settings_of(config):
         section, _, name = key.rpartition(".")
         node = getattr(config, section) if section else config
-        # A key that is newer than the checkpoint had the effect of its default.
-        old = (before.get(section, {}) if section else before).get(name, defaults_of(type(node)).get(name))
+        old = (before.get(section, {}) if section else before).get(name, former_values(type(node)).get(name))
         if key == "data.channels" and "auto" in (old, value):  # A run from before this key took all images as RGB.
             old, value = ("rgb" if channels == "auto" else channels for channels in (old, value))
         if old != value and not rules.operational and key not in derived:

@@ -42,7 +42,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
         if name == "teacher":
             section = _with_model_keys_apart(section)
         try:
-            sections[name] = fill(_schema(name, section), section, name, common_keys())
+            sections[name] = fill(schema_of(name, section), section, name, common_keys())
         except UnknownKey:
             if name == "model" and isinstance(values.get("loss"), Mapping):
                 from sslrun.methods.registry import require_fitting_model
@@ -60,7 +60,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     return config.with_keys({"optim.lr": config.optim.peak_lr(config.train.batch_size)})
 
 
-def _schema(section: str, values: Any) -> type:
+def schema_of(section: str, values: Any) -> type:
     """Return a section's dataclass. That of the model and of the method follows from their `name`."""
     if section not in ("model", "loss"):
         return SECTIONS[section]

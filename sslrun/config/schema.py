@@ -96,6 +96,12 @@ def defaults_of(schema: type) -> dict[str, Any]:
     return plain | {f.name: f.default_factory() for f in fields if f.default_factory is not dataclasses.MISSING}
 
 
+def former_values(schema: type) -> dict[str, Any]:
+    """Return the value that each key had in effect for a run from before the key. It is the default, unless stated."""
+    stated = {field.name: rules_of(field).former for field in dataclasses.fields(schema)}
+    return defaults_of(schema) | {name: value for name, value in stated.items() if value is not dataclasses.MISSING}
+
+
 def to_yaml(values: dict[str, Any]) -> str:
     """Return YAML that Hydra reads back as the same values."""
     return OmegaConf.to_yaml(escaped(values))

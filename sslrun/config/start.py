@@ -1,5 +1,10 @@
-"""Gives a training that starts from weights its own defaults. They yield to every key that the user has set."""
+"""Gives a training the defaults that follow from its start: from its weights, or from the run that it continues.
 
+They yield to every key that the user has set.
+"""
+
+import contextlib
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
@@ -7,30 +12,68 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from sslrun.adapt.defaults import Architecture, adaptation_keys, adapts, settled_name
 from sslrun.checkpoint.manifest import newest_manifest
+from sslrun.config.continuing import begun_with
 from sslrun.config.from_weights import follow_weights
 from sslrun.config.parse import SECTIONS, absolute_path
 from sslrun.config.schema import Values, defaults_of, escaped
-from sslrun.config.validate import checked, fill
+from sslrun.config.shipped import ConfigFile, defaults_checksum, keys_by_origin
+from sslrun.config.validate import checked, fill, shown
 from sslrun.errors import UserError
+from sslrun.launch.environment import is_first_process
 from sslrun.models.config import VIT_WIDTHS
 from sslrun.models.registry import model_schema
 from sslrun.run_folder import RunFolder
 from sslrun.settings import Rules
 
+log = logging.getLogger(__name__)
+
 _MARK = "<default>"
 
 
-def settle_start(config: DictConfig, typed_keys: Iterable[str], recompose: Callable[[Values], DictConfig]) -> None:
-    """Decide `adapt=auto` in a composed config, and set the keys that follow from the weights.
+def settle_start(
+    config: DictConfig,
+    typed_keys: Iterable[str],
+    recompose: Callable[[Values], DictConfig],
+    read_files: Callable[[], list[ConfigFile]],
+) -> None:
+    """Decide `adapt=auto` in a composed config, and set the keys that follow from the weights or from a checkpoint.
 
     `recompose` composes the same config files again, without the typed keys and with Hydra's own node. Its argument
-    lies between the defaults and the user's files.
+    lies between the defaults and the user's files. `read_files` returns these files.
     """
     values = _resolved(config)
     # `parse` explains a section that is no section.
     if not all(isinstance(values.get(name), dict) for name in SECTIONS) or "name" not in values["adapt"]:
         return
     typed_keys = set(typed_keys)
+    previous = _stored_config(values["run"].get("dir"))
+    began_under = defaults_checksum() if previous is None else previous["train"].get("defaults")
+    if previous is None or began_under == defaults_checksum():
+        _follow_start(config, values, typed_keys, previous, recompose)
+    else:
+        shipped, users = keys_by_origin(_own_values(config, resolve=False), typed_keys, read_files())
+        _follow_start(config, values, typed_keys, previous, recompose)
+        _keep(config, begun_with(_resolved(config), previous, shipped, users))
+    _update(config, {"train.defaults": began_under})
+
+
+def _keep(config: DictConfig, kept: Mapping[str, Any]) -> None:
+    """Set the keys that a run keeps from its start, and tell which of them a new run would not get."""
+    differing = [key for key, value in kept.items() if OmegaConf.select(config, key, default=value) != value]
+    differences = [f"{key}={shown(kept[key])}" for key in differing]
+    _update(config, kept)
+    if differences and is_first_process():
+        log.warning(f"The run began under other defaults, and keeps its own: {' '.join(differences)}")
+
+
+def _follow_start(
+    config: DictConfig,
+    values: Values,
+    typed_keys: set[str],
+    previous: Values | None,
+    recompose: Callable[[Values], DictConfig],
+) -> None:
+    """Set the keys that follow from the weights, and those of an adaptation."""
     defaults = defaults_of(SECTIONS["data"])
     as_default = (f"data.{key}" in typed_keys and values["data"].get(key) == defaults[key] for key in ("mean", "std"))
     if any(as_default) and "data.estimate_normalization" not in typed_keys:
@@ -41,7 +84,6 @@ def settle_start(config: DictConfig, typed_keys: Iterable[str], recompose: Calla
         config.adapt.name = settled_name(values, None, Architecture())
         return
     chosen = typed_keys - {"loss", "data"} | _set_by_files(values, recompose)
-    previous = _stored_config(values["run"].get("dir"))
     _update(config, follow_weights(values, chosen, previous))
     values = _resolved(config)
     if not adapts(values, previous):
@@ -70,8 +112,12 @@ def _architecture(values: Values) -> Architecture:
 
 
 def _resolved(config: DictConfig) -> Values:
+    return _own_values(config, resolve=True)
+
+
+def _own_values(config: DictConfig, resolve: bool) -> Values:
     own_keys = [str(key) for key in config if key != "hydra"]
-    return cast(Values, OmegaConf.to_container(OmegaConf.masked_copy(config, own_keys), resolve=True))
+    return cast(Values, OmegaConf.to_container(OmegaConf.masked_copy(config, own_keys), resolve=resolve))
 
 
 def _set_by_files(values: Values, recompose: Callable[[Values], DictConfig]) -> set[str]:
@@ -99,7 +145,9 @@ def _stored_config(run_dir: Any) -> Values | None:
     """Return the config of the newest checkpoint in the run folder, if there is one."""
     if not isinstance(run_dir, str):
         return None
-    manifest = newest_manifest(RunFolder(str(absolute_path("run.dir", run_dir))).checkpoints)
+    manifest = None
+    with contextlib.suppress(OSError):  # The plan explains a folder that cannot be used.
+        manifest = newest_manifest(RunFolder(str(absolute_path("run.dir", run_dir))).checkpoints)
     if manifest is None:
         return None
     return manifest["config"]

@@ -34,6 +34,12 @@ class TrainConfig(Section):
         "The profiler writes a trace of this many steps; 0 writes none.", 0, at_least=0, operational=True
     )
     log_every: int = setting("The run logs its figures once in this many steps.", 10, at_least=1, operational=True)
+    defaults: str | None = setting(
+        "sslrun sets this to a checksum of its defaults and recipes when a run begins. If they have changed when the "
+        "run continues, it keeps the values that it began with.",
+        None,
+        operational=True,
+    )
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or self.epochs * steps_per_epoch
