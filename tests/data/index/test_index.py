@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from sslrun.checkpoint.manifest import read_manifest, write_manifest
-from sslrun.data import splits
+from sslrun.data import locate
 from sslrun.data.config import DataConfig
 from sslrun.data.index import cache
 from sslrun.data.index.index import Index, Names
@@ -47,8 +47,8 @@ def builds(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "SETTLED_S", -1)
     calls = []
     for name in ("index_folder", "index_list", "index_shards"):
-        build = getattr(splits, name)
-        monkeypatch.setattr(splits, name, lambda *a, build=build: (calls.append(a), build(*a))[1])
+        build = getattr(locate, name)
+        monkeypatch.setattr(locate, name, lambda *a, build=build: (calls.append(a), build(*a))[1])
     return calls
 
 

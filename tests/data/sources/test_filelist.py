@@ -134,9 +134,9 @@ def test_random_lists_read_back():
 @pytest.mark.parametrize(
     ("labels", "numbers", "classes"),
     [
-        (["10", "9", "09", "9.0"], [10, 9, 9, 9], 11),
-        (["1.2e+01", "0.000000000000000000e+00", "\uff13", "3"], [12, 0, 3, 3], 13),
-        (["1", "", "-1", "NA"], [1, -1, -1, -1], 2),
+        (["10", "9", "09", "9.0"], [1, 0, 0, 0], 2),
+        (["1.2e+01", "0.000000000000000000e+00", "\uff13", "3"], [2, 0, 1, 1], 3),
+        (["1", "", "-1", "NA"], [0, -1, -1, -1], 1),
         (["20240102", "9", "9", "20240101"], [2, 0, 0, 1], 3),
         (["dog", "cat", "N/A", "NA"], [2, 1, -1, 0], 3),
     ],
@@ -240,9 +240,9 @@ def test_padded_class_folders_match_a_lists_numbers():
 def test_a_named_encoding():
     assert rows_of(opened(CLEAN.encode("utf-16-le"), encoding="utf-16").train) == EXPECTED
     write_image(Path("café.png"))
-    assert rows_of(opened("café.png;1".encode("cp1252"), encoding="cp1252").train) == [("café.png", 1)]
+    assert rows_of(opened("café.png;1".encode("cp1252"), encoding="cp1252").train) == [("café.png", 0)]
     appended_to_a_utf8_header = "path;label\n".encode("utf-8-sig") + "café.png;1".encode("cp1252")
-    assert rows_of(opened(appended_to_a_utf8_header, encoding="cp1252").train) == [("café.png", 1)]
+    assert rows_of(opened(appended_to_a_utf8_header, encoding="cp1252").train) == [("café.png", 0)]
 
 
 @pytest.mark.parametrize("named", [None, "cp1252"])
@@ -257,7 +257,7 @@ def test_a_list_in_utf16_or_utf32_is_read_whatever_is_named(encoding, mark, name
 def test_a_name_that_is_not_text_is_read_once_the_encoding_is_named():
     name = os.fsdecode(b"caf\xe9.png")
     write_image(Path(name))
-    assert rows_of(opened(b"caf\xe9.png,1", encoding="utf-8").train) == [(name, 1)]
+    assert rows_of(opened(b"caf\xe9.png,1", encoding="utf-8").train) == [(name, 0)]
 
 
 def npy_pair(labels, prefix="train", dtype=str):
