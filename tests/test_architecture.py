@@ -15,8 +15,8 @@ LEVELS = {
         api apps __main__
     """,
     "sslrun.data": """
-        config batch source datasets sampler subset fingerprint images in_memory bands index sources locate splits
-        views masks loading
+        config batch source datasets sampler subset fingerprint images in_memory bands index sources locate overlap
+        splits views masks loading
     """,
     "sslrun.commands": "train check doctor evaluate compare embed export pack submit",
 }

@@ -43,6 +43,7 @@ class CachedSource(Source):
 
     def __init__(self, source: Source, pictures: dict[int, Picture], unreadable: dict[int, str]) -> None:
         super().__init__(source.labels, source.classes)
+        self.take_labels(source)
         self._source = source
         self._pictures = pictures
         self.unreadable = unreadable

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from sslrun.data.config import DataConfig
 from sslrun.data.datasets import NO_DATASETS, Datasets
 from sslrun.data.images.pixel_format import PixelFormat
@@ -13,11 +15,14 @@ from sslrun.data.index.index import DamagedIndex, Index, is_index
 from sslrun.data.index.labels import match_classes
 from sslrun.data.index.paths import SPLIT_OF_WORD
 from sslrun.data.locate import Location, locate, locate_val_path
-from sslrun.data.source import Source
+from sslrun.data.overlap.matches import NO_MATCHES
+from sslrun.data.overlap.outcome import NONE_LEFT_OUT, Overlap, describe, to_leave_out
+from sslrun.data.overlap.search import find_overlap
+from sslrun.data.source import Source, labels_of
 from sslrun.data.sources.demo import DemoSource
 from sslrun.data.sources.folder import index_by_top_folder
 from sslrun.data.sources.torchvision_sets import TorchvisionSet
-from sslrun.data.subset import Subset, stratified
+from sslrun.data.subset import Subset, class_sizes, stratified
 from sslrun.errors import UserError
 from sslrun.runtime import comm
 
@@ -28,8 +33,10 @@ class Splits:
     val: Source | None
     """The validation labels are positions in the training set's classes."""
     listing: bytes | None = None
-    """This is the training images' index as bytes, from which `open_splits` can open the same source again."""
+    """This is the training images' index as bytes, from which `open_sources` can open the same source again."""
     warnings: list[str] = field(default_factory=list)
+    overlap: Overlap = field(default_factory=Overlap)
+    """This says what became of the images that both sets hold. It has warnings of its own."""
 
     def cache(self, config: DataConfig, largest_view: int, progress: bool) -> None:
         limit = config.cache_mb * 2**20
@@ -44,8 +51,17 @@ def open_splits(
 ) -> Splits:
     """Open the training and validation images. All ranks call this together.
 
-    Without `match`, the validation images keep their own classes.
+    Without `match`, the two sets are not compared: each keeps its own classes, and the images that both hold.
     """
+    sources = open_sources(config, listing, datasets)
+    if match:
+        return held_out(sources, config)
+    sources.train = _part(sources.train, used_images(sources.train, config, NONE_LEFT_OUT))
+    return sources
+
+
+def open_sources(config: DataConfig, listing: bytes | None = None, datasets: Datasets = NO_DATASETS) -> Splits:
+    """Open the two sources whole, each with its own classes. All ranks call this together."""
     if config.name == "demo":
         splits = Splits(DemoSource("train"), DemoSource("val"))
     elif config.name == "python":
@@ -57,14 +73,55 @@ def open_splits(
         splits = _open_indexed(config, listing)
         splits.warnings += _doubts_about(splits.train, config)
     if datasets.val is not None:
-        splits.val = copy.copy(datasets.val)  # Its labels are renumbered below.
+        splits.val = datasets.val
     elif config.val_path is not None:
         splits.val = _open_val(locate_val_path(config), config, splits)
-    if splits.val is not None and match:
-        splits.warnings += match_classes(splits.val, splits.train.classes, splits.train.label_values)
-    if config.fraction < 1:
-        splits.train = Subset(splits.train, stratified(splits.train.labels, config.fraction, config.fraction_seed))
     return splits
+
+
+def held_out(sources: Splits, config: DataConfig, left_out: np.ndarray | None = None) -> Splits:
+    """Return the splits in which no validation image is trained on. All ranks call this together.
+
+    A continued run gives the training images that it `left_out` when it began, and then no others are.
+    """
+    whole = sources.train
+    val = copy.copy(sources.val)  # Its labels are renumbered below.
+    matches = NO_MATCHES
+    if val is not None and not isinstance(val, DemoSource):  # The demo's two sets have no image in common.
+        matches = find_overlap(whole, val, config.cache_index)
+    if left_out is None:
+        left_out = to_leave_out(matches, whole)
+    used = used_images(whole, config, left_out)
+    train = _part(whole, used)
+    if len(left_out):
+        _drop_emptied_classes(train, whole, left_out)
+    warnings = list(sources.warnings)
+    if val is not None:
+        warnings += match_classes(val, train.classes, train.label_values)
+    return Splits(train, val, sources.listing, warnings, describe(matches, whole, val, left_out, used))
+
+
+def used_images(whole: Source, config: DataConfig, left_out: np.ndarray) -> np.ndarray:
+    """Return the indices of the training images that remain, or of their share in `data.fraction`."""
+    remaining = np.delete(np.arange(len(whole)), left_out)
+    if config.fraction == 1:
+        return remaining
+    return remaining[stratified(whole.labels[remaining], config.fraction, config.fraction_seed)]
+
+
+def _part(whole: Source, indices: np.ndarray) -> Source:
+    if len(indices) == len(whole):
+        return whole
+    return Subset(whole, indices)
+
+
+def _drop_emptied_classes(train: Source, whole: Source, left_out: np.ndarray) -> None:
+    """Drop the classes that only validation images had, such as the validation folder inside the training folder."""
+    remaining = labels_of(whole, np.delete(np.arange(len(whole)), left_out))
+    kept = np.flatnonzero((class_sizes(remaining) > 0) | (class_sizes(whole) == 0))
+    if len(kept) < len(whole.classes):
+        label_values = None if whole.label_values is None else whole.label_values[kept]
+        match_classes(train, [whole.classes[label] for label in kept], label_values)
 
 
 def current_listing(config: DataConfig) -> bytes:

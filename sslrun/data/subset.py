@@ -3,13 +3,14 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sslrun.data.source import Picture, Source
+from sslrun.data.source import NO_LABEL, Labelling, Picture, Source
 from sslrun.seeding import Stream, derive, shuffled
 
 
 class Subset(Source):
     def __init__(self, source: Source, indices: np.ndarray) -> None:
         super().__init__(source.labels[indices], source.classes)
+        self.take_labels(source, indices)
         self._source = source
         self._indices = indices
         self.in_memory = source.in_memory
@@ -23,6 +24,13 @@ class Subset(Source):
 
     def content(self, index: int) -> bytes:
         return self._source.content(int(self._indices[index]))
+
+
+def class_sizes(images: Source | Labelling) -> np.ndarray:
+    """Return how many images each class has, whether an image has one label or several."""
+    if images.label_sets is not None:
+        return images.label_sets.sum(axis=0)
+    return np.bincount(images.labels[images.labels != NO_LABEL], minlength=len(images.classes))
 
 
 def stratified(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:

@@ -17,7 +17,8 @@ from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.loading.loader import Loader
 from sslrun.data.loading.unreadable import too_many_unreadable
 from sslrun.data.sampler import Samples, StepSampler
-from sslrun.data.source import NO_LABEL, Source
+from sslrun.data.source import Source
+from sslrun.data.subset import class_sizes
 from sslrun.errors import UserError
 from sslrun.runtime.precision import Precision
 
@@ -108,12 +109,15 @@ def _describe(role: str, source: Source, found: DecodedSample, listed: int | Non
 
 def _classes(source: Source) -> str:
     """Describe how the images are spread over the classes."""
-    sizes = np.bincount(source.labels[source.labels != NO_LABEL])
+    sizes = class_sizes(source)
     sizes = sizes[sizes > 0]
     if not len(sizes):
         return "without labels"
     text = f"in {len(sizes):,} classes of {_span(sizes)}"
     unlabelled = len(source) - sizes.sum()
+    if source.label_sets is not None:
+        text += f", with {sizes.sum() / len(source):.2f} labels an image"
+        unlabelled = np.count_nonzero(~source.label_sets.any(axis=1))
     if unlabelled:
         text += f", {unlabelled:,} of them without a label"
     return text

@@ -54,6 +54,14 @@ def with_images(comparison: Comparison) -> Job:
 
 def _with_fitting_protocol(job: Job, splits: Splits) -> Job:
     """Return the job with another protocol in place of kNN, if the images do not allow that."""
+    if any(source is not None and source.label_sets is not None for source in (splits.train, splits.val)):
+        if splits.val is not None:
+            return job
+        log.warning(
+            "Images with several labels are scored only on validation images, so this is eval=health. "
+            "It shows a collapse, and not which is better."
+        )
+        return _with_protocol(job, "health")
     if len(np.setdiff1d(splits.train.labels, NO_LABEL)) < 2:
         log.warning("The images have no classes, so this is eval=health. It shows a collapse, and not which is better.")
         return _with_protocol(job, "health")

@@ -8,15 +8,17 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from sslrun.checkpoint.manifest import read_manifest
 from sslrun.commands.evaluate.bands import before_the_bands, with_bands
 from sslrun.commands.evaluate.config import Job, decisive
+from sslrun.commands.evaluate.images import open_images
 from sslrun.data.bands.describe import describe_bands
 from sslrun.data.bands.settle import RGB_KEYS
 from sslrun.data.images.pixel_format import PixelFormat
-from sslrun.data.splits import open_splits
+from sslrun.data.splits import Splits
 from sslrun.data.views.config import ViewsConfig
 from sslrun.evaluation.context import Context
 from sslrun.evaluation.features import FrozenEncoder
@@ -45,13 +47,15 @@ def prepare(job: Job, device: torch.device, cores: int) -> tuple[Job, Network, C
     """Return the job with what it takes from a run, the network, a context, and a digest of what decides the result."""
     network = _load_on_all_ranks(before_the_bands(job.network))
     of_the_run = None
+    manifest = None
     if job.network.run.dir:
-        run_config = read_manifest(Path(str(network.model.weights)))["config"]
+        manifest = read_manifest(Path(str(network.model.weights)))
+        run_config = manifest["config"]
         job = job.with_ignore_index_of(run_config)
         of_the_run = run_config["data"]
     shape = network.preprocessing
     data = job.data_for({"size": shape.size}, of_the_run)
-    splits = open_splits(data, datasets=job.datasets)
+    splits, listed_images = open_images(job, data, manifest)
     data = with_bands(job, network, data, splits)
     pixel_format = PixelFormat.of(data)
     if (pixel_format, data.mean, data.std) != (shape.pixel_format, shape.mean, shape.std):
@@ -63,7 +67,7 @@ def prepare(job: Job, device: torch.device, cores: int) -> tuple[Job, Network, C
         places += [data.masks, data.val_masks, data.mask_classes, data.require_masks]
     # A Dataset has no path that would tell it from another of its length.
     contents = [source.digest for source in (job.datasets.train, job.datasets.val) if source is not None]
-    digest = _digest(job, network, [_without_new_defaults(decisive(data)), *places, len(splits.train), *contents])
+    digest = _digest(job, network, [_without_new_defaults(decisive(data)), *places, listed_images, *contents])
     if device.type == "cuda" and not job.eval.trains:
         # By default fp32 convolutions round to TF32, which would move the features in the third digit.
         torch.backends.cudnn.allow_tf32 = False
@@ -76,9 +80,20 @@ def prepare(job: Job, device: torch.device, cores: int) -> tuple[Job, Network, C
     )
     for line in describe_bands(data):
         log.info(line)
-    for warning in network.warnings + splits.warnings:
+    for warning in network.warnings + splits.warnings + splits.overlap.warnings:
         context.warn(warning)
     return job, network, context, digest
+
+
+def follow_the_run(context: Context, splits: Splits) -> None:
+    """Have the context score a fine-tuning on its run's splits. A continued one keeps the images it began with."""
+    same_images = np.array_equal(context.splits.overlap.left_out, splits.overlap.left_out)
+    if same_images and context.splits.train.classes == splits.train.classes:
+        return
+    context.warnings[:] = [warning for warning in context.warnings if warning not in context.splits.overlap.warnings]
+    context.splits = dataclasses.replace(splits)
+    for warning in splits.overlap.warnings:
+        context.warn(warning)
 
 
 def _load_on_all_ranks(choice: NetworkChoice) -> Network:

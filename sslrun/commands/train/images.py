@@ -1,5 +1,6 @@
 """The images of a run: opened, compared with its checkpoint's, held in memory if they are few, and given loaders."""
 
+import dataclasses
 from typing import Any
 
 from sslrun.checkpoint.manifest import Manifest
@@ -10,10 +11,12 @@ from sslrun.data.datasets import NO_DATASETS, Datasets
 from sslrun.data.fingerprint import fingerprint, same_data
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import CachedSource, sample_shapes
+from sslrun.data.index.labels import with_a_class_for_every_number
 from sslrun.data.loading.loader import Loader, default_workers
 from sslrun.data.loading.unreadable import too_many_unreadable
+from sslrun.data.overlap.outcome import recorded
 from sslrun.data.source import Source, UnreadableImage
-from sslrun.data.splits import Splits, current_listing, open_splits, read_listing
+from sslrun.data.splits import Splits, current_listing, held_out, open_sources, read_listing
 from sslrun.data.views.crops import pixel_bytes
 from sslrun.errors import UserError
 from sslrun.models.config import RGB
@@ -29,28 +32,67 @@ def open_data(
     """Return the images, their description for the manifest, and whether they are the previous checkpoint's."""
     if previous and previous["config"]["data"]["name"] == "python":
         _require_the_dataset(config, datasets)
+    splits, data, same = _opened(config, folder, previous, datasets)
+    if len(splits.overlap.left_out) and len(splits.train) < config.train.batch_size:
+        raise UserError(
+            f"{splits.overlap.warnings[0]} That leaves {len(splits.train):,}, fewer than "
+            f"train.batch_size={config.train.batch_size}.\nLower train.batch_size, or hold fewer images out."
+        )
+    splits.warnings += splits.overlap.warnings
+    return splits, data, same
+
+
+def _opened(
+    config: Config, folder: RunFolder, previous: Manifest | None, datasets: Datasets
+) -> tuple[Splits, dict[str, Any], bool]:
     before = previous["data"] if previous else {}
+    if "digest" in before and "classes" not in before and datasets.train is not None:
+        # The first releases made a class of each number up to the largest label, and did not record how many.
+        datasets = dataclasses.replace(datasets, train=with_a_class_for_every_number(datasets.train))
     stored = None
     if before.get("index"):
         stored = folder.stored_index(before["index"])
     if previous and stored and not config.run.accept_changes:
-        splits = open_splits(config.data, stored, datasets=datasets)
-        if splits.listing == stored and same_data(previous["data"], fingerprint(splits.train)):
+        sources = open_sources(config.data, stored, datasets)
+        splits = _as_before(sources, config.data, previous) if sources.listing == stored else None
+        if splits:
             # Listing a large folder again would delay every restart.
             if config.data.name != "folder" or config.data.path != previous["config"]["data"]["path"]:
                 splits.warnings += _departures(config.data, stored)
             return splits, before, True
-    splits = open_splits(config.data, datasets=datasets)
-    for key, source in (("data.path", splits.train), ("data.val_path", splits.val)):
+    sources = open_sources(config.data, datasets=datasets)
+    for key, source in (("data.path", sources.train), ("data.val_path", sources.val)):
         if source is not None and not sample_shapes(source):
             raise UserError(f"{key}: none of the sampled images is readable, such as {_first_fault(source)}.")
-    if stored and splits.listing and read_listing(stored).same_images(read_listing(splits.listing)):
-        splits.listing = stored
-    index = splits.listing and index_name(splits.listing)
-    now = fingerprint(splits.train)
-    if previous and before["index"] == index and same_data(previous["data"], now):
-        return splits, before, True
-    return splits, {**now, "index": index}, False
+    listing = sources.listing
+    if stored and listing and listing != stored and read_listing(stored).same_images(read_listing(listing)):
+        sources = open_sources(config.data, stored, datasets)  # The run's own index may have more classes.
+    index = sources.listing and index_name(sources.listing)
+    if previous and before["index"] == index:
+        splits = _as_before(sources, config.data, previous)
+        if splits:
+            return splits, before, True
+    splits = held_out(sources, config.data)
+    now: dict[str, Any] = {**fingerprint(splits.train), "index": index}
+    if "digest" in now:
+        now["classes"] = len(splits.train.classes)
+    if len(splits.overlap.left_out):
+        now["left_out"] = splits.overlap.record()
+    return splits, now, False
+
+
+def _as_before(sources: Splits, data: DataConfig, previous: Manifest) -> Splits | None:
+    """Return the splits with the checkpoint's training images, or None if the sources do not hold those.
+
+    The run leaves out the images that it began without, whatever the validation images are now.
+    """
+    left_out = recorded(previous["data"].get("left_out"))
+    if max(len(left_out), left_out.max(initial=0)) >= len(sources.train):
+        return None
+    splits = held_out(sources, data, left_out)
+    if not same_data(previous["data"], fingerprint(splits.train)):
+        return None
+    return splits
 
 
 def with_settled_bands(config: Config, splits: Splits, previous: Manifest | None) -> Config:

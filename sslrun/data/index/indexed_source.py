@@ -1,7 +1,10 @@
-"""Reads the images that an index lists, from files of their own or from inside tar files."""
+"""Reads the images that an index lists, from files of their own or from inside archives."""
 
 import os
 import zlib
+from collections.abc import Iterator
+
+import numpy as np
 
 from sslrun.data.images.decode import EncodedImage, ImageFile, blaming_the_file
 from sslrun.data.images.stored import LARGE_FILE, large_file, retried
@@ -16,11 +19,16 @@ class FileSource(Source):
     def __init__(self, root: str, index: Index) -> None:
         super().__init__(index.labels, index.classes)
         self.take_labels(index.labelling)
-        self._root = root
-        self._names = index.names
+        self.root = root
+        self.index = index
 
     def name(self, index: int) -> str:
-        return os.path.join(self._root, self._names[index])
+        return os.path.join(self.root, self.index.names[index])
+
+    def names(self) -> Iterator[str]:
+        """Yield every image's name, faster than `name` gives them one by one."""
+        start = os.path.join(self.root, "")
+        return (name if name.startswith("/") else start + name for name in self.index.names)
 
     def open(self, index: int) -> Picture:
         return ImageFile(self.name(index))
@@ -29,14 +37,35 @@ class FileSource(Source):
         return ImageFile(self.name(index)).identity()
 
 
-class ShardSource(FileSource):
-    """Each image is one read at a known offset. Shards stay open, which spares a network file system's server."""
+class ArchiveSource(FileSource):
+    """Each image is read at a known place in a large file. Those stay open, which spares a network's file server."""
+
+    checksums: np.ndarray | None = None
+    """This holds the CRC-32 of each image's bytes, where the index has it."""
 
     def __init__(self, root: str, index: Index, names_root: str) -> None:
         super().__init__(names_root, index)
+        self.is_pack = names_root != root
+        self.sizes: np.ndarray = index.members["size"]
         self._shards = [os.path.join(root, shard) for shard in index.shards]
         self._members = index.members
         self._descriptors = _Descriptors()
+
+    def piece(self, index: int, start: int, count: int) -> bytes:
+        """Return `count` of an image's bytes from `start`, or raise UnreadableImage."""
+        return self.content(index)[start : start + count]
+
+    def _bytes_at(self, shard: int, offset: int, size: int) -> bytes:
+        return retried(lambda: self._descriptors.read(self._shards[shard], offset, size))
+
+
+class ShardSource(ArchiveSource):
+    """Reads the members of tar files."""
+
+    def piece(self, index: int, start: int, count: int) -> bytes:
+        shard, offset, _, _ = self._members[index].item()
+        with blaming_the_file():
+            return self._bytes_at(shard, offset + start, count)
 
     def open(self, index: int) -> EncodedImage:
         shard, offset, size, stamp = self._members[index].item()
@@ -55,7 +84,7 @@ class ShardSource(FileSource):
     def _read(self, shard: int, offset: int, size: int, stamp: int) -> bytes:
         """Return the first `size` bytes of a member, if its header still has this stamp."""
         with blaming_the_file():
-            entry = retried(lambda: self._descriptors.read(self._shards[shard], offset - TAR_HEADER, TAR_HEADER + size))
+            entry = self._bytes_at(shard, offset - TAR_HEADER, TAR_HEADER + size)
             if len(entry) < TAR_HEADER + size or header_stamp(entry) != stamp:
                 raise ValueError(f"{os.path.basename(self._shards[shard])} has changed since it was indexed")
         return entry[TAR_HEADER:]

@@ -17,7 +17,7 @@ class DatasetSource(Source):
     def __init__(self, dataset: Any, argument: str) -> None:
         """`argument` is what messages call the Dataset."""
         super().__init__(np.full(len(dataset), NO_LABEL, np.int64), [])
-        self._dataset = dataset
+        self.dataset = dataset
         self.argument = argument
         self.given_labels: list[Label] = []
         """Each label as the Dataset gives it. An item that turns out to have another is refused."""
@@ -56,7 +56,7 @@ class DatasetSource(Source):
 
     def _fetch(self, index: int) -> Any:
         try:
-            return self._dataset[index]
+            return self.dataset[index]
         except MemoryError:
             raise
         except Exception as error:
