@@ -1,0 +1,1 @@
+"""Fuzzes the parsers that sslrun has of its own."""
