@@ -39,21 +39,23 @@ _CLUSTER_TEXT = (
     "container",
     "python",
 )
-_PATH_KEYS = (*PATH_KEYS, "out", "eval.dir", "doctor.dir")
+_PATH_KEYS = (*PATH_KEYS, "out", "eval.dir", "doctor.dir", "hydra.run.dir", "hydra.sweep.dir")
 _TEXT_KEYS = (*TEXT_KEYS, *_PATH_KEYS, *(f"cluster.{name}" for name in _CLUSTER_TEXT))
 
 _HYDRA_SETTINGS = {
     # The run folder is ours; Hydra gets no folder and no log of its own.
-    "hydra.run.dir": ".",
+    "hydra/output": "sslrun",
     "hydra.output_subdir": "null",
-    "hydra.sweep.subdir": ".",
     "hydra/job_logging": "none",
     "hydra/hydra_logging": "none",
 }
 
 
-def hydra_arguments(arguments: list[str], sweep_folder: str = "${run.dir}") -> list[str]:
-    """Return the arguments as Hydra needs them: its own settings, the overrides with text quoted, and the flags."""
+def hydra_arguments(arguments: list[str], sweep_folder: str | None = None) -> list[str]:
+    """Return the arguments as Hydra needs them: its own settings, the overrides with text quoted, and the flags.
+
+    Hydra keeps its record of a sweep in `sweep_folder`, or else beside the runs.
+    """
     flags, overrides = _flags_and_overrides(arguments)
     refuse_vissl_overrides(overrides)
     sweeping = "--multirun" in arguments or "-m" in arguments
@@ -66,7 +68,9 @@ def hydra_arguments(arguments: list[str], sweep_folder: str = "${run.dir}") -> l
             flags[position + 1] = folder
             if "run.dir" not in given and RunFolder(folder).status():  # The run may have moved since.
                 overrides.append(_as_text("run.dir=" + escape_interpolations(folder), sweeping=False))
-    defaults = _HYDRA_SETTINGS | {"hydra.sweep.dir": _quoted(sweep_folder)}
+    defaults = dict(_HYDRA_SETTINGS)
+    if sweep_folder:
+        defaults["hydra.sweep.dir"] = _quoted(sweep_folder)
     settings = [f"{key}={value}" for key, value in defaults.items() if key not in given]
     # argparse wants the overrides in one run.
     return [*settings, *overrides, *flags]

@@ -20,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from sslrun.config.arguments import hydra_arguments
 from sslrun.config.compose import CONFIG_PACKAGE, Composed, compose, composing, plain_values, register_defaults, settle
 from sslrun.config.hydra_errors import CONFIG_ERRORS, reworded
+from sslrun.config.hydra_folders import is_placed, place_run
 from sslrun.config.schema import escape_interpolations
 from sslrun.errors import UserError
 from sslrun.launch.failure import Failure, describe, tell
@@ -47,7 +48,7 @@ class App:
     numbered: tuple[str, ...] = ()
     """The keys that name outputs, of which each job of a sweep gets its own."""
     sweeps_in_run_dir: bool = False
-    """Whether Hydra's record of a sweep is kept, in `run.dir`."""
+    """Whether the command makes runs. Hydra's folders then place them, and its record of a sweep is kept there."""
     show: Callable[[str], None] | None = None
     """It prints `--cfg job --resolve` for a command whose config follows `model.weights`, which Hydra cannot know."""
 
@@ -73,8 +74,9 @@ class App:
         with composing(self.defaults), contextlib.suppress(*CONFIG_ERRORS):
             config = compose(self.name, overrides)
             # A search-path plug-in may bring files that configure Hydra itself.
-            if not (config.hydra.mode or config.hydra.callbacks or config.hydra.job.env_set or config.hydra.job.chdir):
-                return plain_values(config, config.hydra.overrides.task)
+            node = config.hydra
+            if not (node.mode or node.callbacks or node.job.env_set or node.job.chdir or is_placed(node)):
+                return plain_values(config, node.overrides.task)
         return None
 
     def _run_under_hydra(self, arguments: list[str], job: Callable[[DictConfig], None]) -> None:
@@ -97,7 +99,7 @@ class App:
 
         # Hydra makes a sweep's folder, for its multirun.yaml.
         scratch = os.path.join(tempfile.gettempdir(), f"sslrun-sweep-{uuid.uuid4().hex}")
-        sweep_folder = "${run.dir}" if self.sweeps_in_run_dir else escape_interpolations(scratch)
+        sweep_folder = None if self.sweeps_in_run_dir else escape_interpolations(scratch)
         argv = [f"sslrun {self.name}", *hydra_arguments(arguments, sweep_folder)]
         try:
             with composing(self.defaults), _as_hydras_program(argv), contextlib.suppress(_Signalled):
@@ -114,6 +116,8 @@ class App:
         state = HydraConfig.get()
         if state.mode == RunMode.MULTIRUN:
             _remove_credentials(Path(state.runtime.cwd, state.sweep.dir, "multirun.yaml"), config)
+        placed = self.sweeps_in_run_dir and place_run(config, state)
+        if state.mode == RunMode.MULTIRUN and not placed:
             for key in self.numbered:
                 _number_output(config, key, state.job.num)
         return plain_values(config, state.overrides.task, state)
@@ -132,6 +136,7 @@ def _without_request_to_show(arguments: list[str]) -> list[str] | None:
 
 def _settled_yaml(config: DictConfig) -> str:
     state = HydraConfig.get()
+    place_run(config, state)
     settle(config, state.overrides.task, state)
     return OmegaConf.to_yaml(config, resolve=True).removesuffix("\n")
 

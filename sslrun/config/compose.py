@@ -16,6 +16,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from sslrun.config.arguments import as_addition
 from sslrun.config.hydra_errors import CONFIG_ERRORS, reworded
+from sslrun.config.hydra_folders import UNPLACED
+from sslrun.config.limits import within_limits
 from sslrun.config.parse import SECTIONS, parse_config
 from sslrun.config.resolvers import register_resolvers
 from sslrun.config.schema import Config, Values, defaults_of
@@ -126,7 +128,7 @@ def composing(defaults: Mapping[str, Any]) -> Iterator[None]:
         group, _, name = path.rpartition("/")
         ConfigStore.instance().store(name, node, group or None, package="_global_")
     try:
-        with _reading_headers_leniently():
+        with within_limits(), _reading_headers_leniently():
             yield
     except UnicodeDecodeError as error:
         raise UserError(f"A config file is not in UTF-8 ({error.reason}).\nSave it as UTF-8.") from None
@@ -140,6 +142,7 @@ def register_defaults() -> None:
     store = ConfigStore.instance()
     store.store("defaults", {name: defaults_of(schema) for name, schema in SECTIONS.items()} | defaults_of(Config))
     store.store(_MARKS, {})
+    store.store("sslrun", UNPLACED, group="hydra/output", package="hydra")
     for name, schema in MODEL_CONFIGS.items():
         store.store(f"{name}_defaults", {"name": name, **defaults_of(schema)})
     register_resolvers()
