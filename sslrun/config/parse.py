@@ -95,6 +95,11 @@ def _check_teacher(config: Config) -> None:
     from sslrun.methods.registry import method_class
 
     config.teacher.check(config.loss.name, method_class(config.loss.name).needs_teacher)
+    if config.teacher.cache_views and config.views.rand_augment is not None:
+        raise UserError(
+            "views.rand_augment moves a view's pixels away from the teacher's cached patches.\n"
+            "Leave it out, or set teacher.cache_views=0."
+        )
 
 
 def _make_paths_absolute(config: Config) -> None:

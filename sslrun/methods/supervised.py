@@ -1,3 +1,4 @@
+import dataclasses
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from sslrun.data.views.config import ViewsConfig
 from sslrun.errors import UserError
 from sslrun.methods.base import Method, Outputs, encode_views
 from sslrun.methods.config import MethodConfig
+from sslrun.methods.parts.mixing import mix, partners
 from sslrun.models.backbone import Backbone
 from sslrun.schedules import Progress
 from sslrun.settings import setting
@@ -21,6 +23,22 @@ class SupervisedConfig(MethodConfig):
     )
     label_smoothing: float = setting(
         "Label smoothing spreads this share of the target over all classes.", at_least=0, at_most=1
+    )
+    mixup_alpha: float = setting(
+        "Mixup blends each image with another of the batch, by a weight from Beta(alpha, alpha); 0 leaves it out.",
+        0.0,
+        at_least=0,
+    )
+    cutmix_alpha: float = setting(
+        "CutMix pastes a box of another image of the batch, with an area from Beta(alpha, alpha); 0 leaves it out. "
+        "With mixup too, each image gets one of the two.",
+        0.0,
+        at_least=0,
+    )
+    head_std: float | None = setting(
+        "The classifier starts with normal weights of this standard deviation and no bias; null is torch's default.",
+        None,
+        at_least=0,
     )
 
 
@@ -35,9 +53,17 @@ class Supervised(Method):
         super().__init__(config, backbone, views)
         assert config.classes is not None, "`fit` comes first"
         self.head = nn.Linear(backbone.feature_dim, config.classes)
+        if config.head_std is not None:
+            nn.init.normal_(self.head.weight, std=config.head_std)
+            nn.init.zeros_(self.head.bias)
 
     @classmethod
     def fit(cls, config: SupervisedConfig, source: Source) -> list[str]:
+        if source.label_sets is not None:
+            raise UserError(
+                "loss=supervised needs one label for each image, and some of the training images have several.\n"
+                "Choose a method that needs no labels. `sslrun evaluate` scores its network on such images."
+            )
         count = len(source.classes)
         if count < 2:
             raise UserError(
@@ -52,16 +78,26 @@ class Supervised(Method):
             return [f"{unlabelled} training images have no label, and add nothing to the loss."]
         return []
 
+    def before_step(self, batch: Batch) -> Batch:
+        if not (self.config.mixup_alpha or self.config.cutmix_alpha):
+            return batch
+        mixed, shares = mix(batch.views[0], batch.keys, self.config.mixup_alpha, self.config.cutmix_alpha)
+        extras = {"own_shares": shares, "partner_labels": partners(batch.labels)}
+        return dataclasses.replace(batch, views=[mixed], extras=batch.extras | extras)
+
     def encode(self, batch: Batch) -> Outputs:
         features = encode_views(self.backbone, batch)[0]
-        return {"logits": self.head(features), "labels": batch.labels, "features": features.detach()}
+        of_mixing = {key: batch.extras[key] for key in ("own_shares", "partner_labels") if key in batch.extras}
+        return {"logits": self.head(features), "labels": batch.labels, "features": features.detach(), **of_mixing}
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
+        losses = self._cross_entropies(outputs["logits"], outputs["labels"])
+        if "own_shares" in outputs:
+            of_partners = self._cross_entropies(outputs["logits"], outputs["partner_labels"])
+            losses = of_partners.lerp(losses, outputs["own_shares"])
         # Divided by all images: the number with a label differs by rank and micro-batch.
-        return F.cross_entropy(
-            outputs["logits"],
-            outputs["labels"],
-            ignore_index=NO_LABEL,
-            reduction="none",
-            label_smoothing=self.config.label_smoothing,
-        ).mean()
+        return losses.mean()
+
+    def _cross_entropies(self, logits: Tensor, labels: Tensor) -> Tensor:
+        smoothing = self.config.label_smoothing
+        return F.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="none", label_smoothing=smoothing)

@@ -63,6 +63,7 @@ class Learner:
 
     def step(self, batch: Batch, progress: Progress, measure_norm: bool = False) -> StepResult:
         """Take one optimizer step on this rank's share of a batch. All ranks call this together."""
+        batch = self.method.before_step(batch)
         scale = self.loss_scale.scale if self.loss_scale else 1.0
         loss, outputs = self.backprop(batch, progress, scale)
         with torch.no_grad():

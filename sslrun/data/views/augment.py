@@ -19,6 +19,8 @@ from sslrun.data.config import DataConfig
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.views import color
 from sslrun.data.views.config import ViewsConfig
+from sslrun.data.views.crops import view_keys
+from sslrun.data.views.erasing import erase_
 from sslrun.data.views.parameters import (
     COLUMNS,
     CONTRAST,
@@ -53,6 +55,12 @@ class Augmenter:
 
     def __call__(self, crops: Tensor, view: int, keys: np.ndarray, table: Tensor | None = None) -> Tensor:
         """Return one augmented view. Given its `AugmentParameters.table` on a GPU, Triton kernels do the work."""
+        images = self._recoloured(crops, view, keys, table)
+        if self._views.erase_p:
+            erase_(images, view_keys(keys, view), self._views.erase_p)
+        return images
+
+    def _recoloured(self, crops: Tensor, view: int, keys: np.ndarray, table: Tensor | None) -> Tensor:
         crops = self._orient(crops, view, keys)
         if self.pixel_format:
             return self._apply_to_any_channels(crops, view, keys)

@@ -90,6 +90,14 @@ class ViewsConfig(Section):
         "channel stays.",
         0.1,
     )
+    rand_augment: float | None = setting(
+        "Each view gets RandAugment of this magnitude, from 0 to 10, as timm's `rand-m9-mstd0.5-inc1` does for 9; "
+        "null leaves it out. Deep and multi-band images get only its geometric operations.",
+        None,
+        at_least=0,
+        at_most=10,
+    )
+    erase_p: float = probability("Random erasing fills a box of a view with noise with this probability.", 0.0)
 
     @property
     def count(self) -> int:

@@ -15,6 +15,7 @@ from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.sampler import Samples
 from sslrun.data.source import Picture, Source, UnreadableImage
 from sslrun.data.views.config import ViewsConfig
+from sslrun.data.views.rand_augment import rand_augment_
 from sslrun.data.views.resize import TINY_SIDE, Box, TinyImages, resized_crop
 from sslrun.errors import UserError
 from sslrun.seeding import Stream, derive, uniform
@@ -150,6 +151,9 @@ class Cropper:
             )
         if len(failed):
             indices, keys, shares, *views = (np.delete(rows, failed, 0) for rows in (indices, keys, shares, *views))
+        if self._views and self._views.rand_augment is not None:
+            for number, view in enumerate(views):
+                rand_augment_(view, view_keys(keys, number), self._views.rand_augment)
         labels = torch.from_numpy(self._source.labels[indices])
         return Crops([torch.from_numpy(view) for view in views], labels, Samples(indices, keys), skipped, shares)
 
