@@ -61,6 +61,8 @@ class Diagnostics:
     embedding: str | None
     """The alarm watches the method's output of this name, besides the features."""
     teacher_scores: TeacherScores | None = None
+    multi_label: bool = False
+    """Some images have several labels, of which no score of a training makes use."""
 
     def __post_init__(self) -> None:
         self._signs = BackgroundSigns()
@@ -191,6 +193,8 @@ class Diagnostics:
         validations = math.ceil(progress.total_steps / self._interval(progress))
         metrics |= self.judge(step, findings.results, validations)
         self.monitor.validation(step, metrics)
+        if self.validator and self.judge.caveat:
+            log.info(self.judge.caveat)
         if step < progress.total_steps and self.config.worse == "warn":  # Otherwise the verdict is about to say it.
             self.judge.warn_if_newly_worse()
         return metrics

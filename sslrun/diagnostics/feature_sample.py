@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sslrun.data.batch import Batch
 from sslrun.data.loading.loader import Loader
-from sslrun.data.source import NO_LABEL
+from sslrun.data.source import NO_LABEL, Source
 from sslrun.data.subset import sample_of
 from sslrun.diagnostics.findings import ImageResults, conditions_of
 from sslrun.diagnostics.likeness import MOST_IMAGES
@@ -42,7 +42,7 @@ class FeatureSampler:
         ]
         with self.encoder.engine.evaluation():
             indices, tables = self.encoder.tables(self.loader, self._plan, between_batches, tables, self._rows)
-        classes = ["" if label == NO_LABEL else source.classes[label] for label in source.labels[indices]]
+        classes = [_class_names(source, index) for index in indices.tolist()]
         names = [source.name(index) for index in indices.tolist()]
         return Sample(indices, tables[0].cpu(), tables[1].cpu(), names, classes)
 
@@ -55,3 +55,11 @@ class FeatureSampler:
     def _rows(self, batch: Batch, features: Tensor) -> list[Tensor]:
         pixels = F.adaptive_avg_pool2d(self.loader.augmenter.pictures(batch.views[0]), self._side)
         return [features, pixels.mul_(255).round_().to(torch.uint8)]
+
+
+def _class_names(source: Source, index: int) -> str:
+    """Return the image's classes as one text, which is empty if it has none."""
+    if source.label_sets is not None:
+        return ", ".join(source.classes[label] for label in np.flatnonzero(source.label_sets[index]))
+    label = source.labels[index]
+    return "" if label == NO_LABEL else source.classes[label]

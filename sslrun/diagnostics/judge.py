@@ -49,6 +49,8 @@ class Judge:
     """What a run that gets worse should change."""
     has_teacher: bool = False
     """The signs without labels measure how much of the start is left, and a teacher's student is meant to leave it."""
+    caveat: str | None = None
+    """This belongs beside every validation score, if validation images are also training images."""
     judgements: list[Judgement] = field(default_factory=list)
     start: StartRecord = field(init=False)
 
@@ -109,7 +111,7 @@ class Judge:
                 self.pretrained, lacks_start=len(pairs) < len(measured), has_teacher=self.has_teacher
             )
         # From scratch, a healthy run may score below random features at first.
-        return Judgement(step, outcome, clearly_worse and self.pretrained, tests + signs, summary)
+        return Judgement(step, outcome, clearly_worse and self.pretrained, tests + signs, summary, self.caveat)
 
     def _was_worse_before(self, step: int) -> bool:
         """Return whether the validation before this one found the same. Signs without labels have no p to go by."""

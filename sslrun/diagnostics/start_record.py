@@ -1,7 +1,6 @@
 """Keeps each image's results of step 0 in the run folder, because the starting network is gone after one step."""
 
 import io
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +47,6 @@ class StartRecord:
                 for name in {key.rpartition("/")[0] for key in arrays}:
                     conditions = str(arrays[f"{name}/conditions"])
                     results[name] = ImageResults(arrays[f"{name}/indices"], arrays[f"{name}/values"], conditions)
-        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+        except Exception:  # A flipped bit can raise nearly anything in zipfile, zlib or NumPy's parser.
             return {}
         return results

@@ -13,7 +13,7 @@ class Labelled(NamedTuple):
     features: Tensor
     """These have the shape [n, width]."""
     labels: Tensor
-    """These have the shape [n], and count from 0."""
+    """These have the shape [n] and count from 0, or are the targets [n, classes] of images with several labels."""
 
     def take(self, rows: Tensor | np.ndarray | slice) -> "Labelled":
         return Labelled(self.features[rows], self.labels[rows])

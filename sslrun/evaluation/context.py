@@ -14,6 +14,7 @@ from sslrun.data.views.config import ViewsConfig
 from sslrun.errors import UserError
 from sslrun.evaluation.accuracy import Labelled
 from sslrun.evaluation.features import Encoded, FrozenEncoder
+from sslrun.evaluation.multi_label import ABSENT, IGNORED, PRESENT, has_label_sets, targets_of
 from sslrun.runtime.rank_sync import Advance, on_first_rank
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,11 @@ class Context:
     picture: Image.Image | None = None
     """A protocol may leave a picture here, which `evaluate` writes beside the scores."""
 
+    @property
+    def multi_label(self) -> bool:
+        """Return whether an image of either split has several labels. The labels of both are then targets."""
+        return has_label_sets(self.splits.train, self.splits.val)
+
     def source(self, split: str) -> Source:
         """Return the images of the split `train` or `val`."""
         source = getattr(self.splits, split)
@@ -43,8 +49,11 @@ class Context:
         return source
 
     def with_labels(self, split: str) -> np.ndarray:
-        """Return the indices of a split's images that have a label."""
-        return np.flatnonzero(self.source(split).labels != NO_LABEL)
+        """Return the indices of a split's images that have a label. With several labels, lacking a class is one too."""
+        source = self.source(split)
+        if self.multi_label:
+            return np.flatnonzero((targets_of(source, np.arange(len(source))) != IGNORED).any(axis=1))
+        return np.flatnonzero(source.labels != NO_LABEL)
 
     def encode(self, split: str, indices: np.ndarray) -> Encoded:
         """Return the features of these images on rank 0, and count them. `encoder.stream` gives them batch by batch."""
@@ -55,7 +64,11 @@ class Context:
     def label(self, split: str, encoded: Encoded) -> Labelled:
         """Return encoded images of a split with their labels, on the device."""
         device = self.encoder.precision.device
-        labels = torch.from_numpy(self.source(split).labels[encoded.indices]).long()
+        source = self.source(split)
+        if self.multi_label:
+            labels = torch.from_numpy(targets_of(source, encoded.indices))
+        else:
+            labels = torch.from_numpy(source.labels[encoded.indices]).long()
         return Labelled(encoded.features.to(device), labels.to(device))
 
     def labelled(self, split: str) -> Labelled:
@@ -66,12 +79,20 @@ class Context:
         """Return what `compute` gives on rank 0, which has the features. The other ranks wait, and get nothing."""
         return on_first_rank(title, compute)
 
+    def require_one_label(self, protocol: str) -> None:
+        """Raise a UserError if an image has several labels."""
+        if self.multi_label:
+            raise UserError(
+                f"eval={protocol} needs one label for each image, and some of these have several.\n"
+                "eval=knn, eval=linear and eval=low_shot score such images by their mean average precision."
+            )
+
     def require_classes(self, protocol: str, needs_val: bool = True) -> None:
         """Raise a UserError unless the labels allow a classification, and warn of images without one."""
         train = self.splits.train
         val = self.splits.val
         labelled = self.with_labels("train")
-        classes = len(np.unique(train.labels[labelled]))
+        classes = len(self._classes_in("train"))
         if classes < 2:
             raise UserError(
                 f"eval={protocol} needs labels of two classes or more, and data.path has "
@@ -80,11 +101,12 @@ class Context:
                 "eval=segmentation takes masks."
             )
         if val is None and needs_val:
+            without_val = "eval=health needs" if self.multi_label else "eval=retrieval and eval=health need"
             raise UserError(
                 f"eval={protocol} needs labelled validation images to score.\n"
-                "Add data.val_path. eval=retrieval and eval=health need only data.path."
+                f"Add data.val_path. {without_val} only data.path."
             )
-        if val is not None and not len(self.with_labels("val")):
+        if val is not None and not len(self._classes_in("val")):
             raise UserError(
                 f"No image of data.val_path is in a class of data.path, such as {train.classes[0]!r}.\n"
                 "Classes are matched by name. To retrieve among other classes, give them alone as data.path."
@@ -92,6 +114,33 @@ class Context:
         unlabelled = len(train) - len(labelled)
         if unlabelled:
             self.warn(f"Left out {unlabelled:,} of the {len(train):,} training images: they have no label.")
+        if self.multi_label and val is not None:
+            self._warn_of_unscored_classes()
+            self._warn_of_images_without_a_class()
+
+    def _classes_in(self, split: str) -> np.ndarray:
+        """Return the classes that at least one image of the split has."""
+        source = self.source(split)
+        if self.multi_label:
+            return np.flatnonzero((targets_of(source, np.arange(len(source))) == PRESENT).any(axis=0))
+        return np.setdiff1d(source.labels, NO_LABEL)
+
+    def _warn_of_unscored_classes(self) -> None:
+        names = self.splits.train.classes
+        missing = np.setdiff1d(np.arange(len(names)), self._classes_in("val"))
+        if len(missing):
+            self.warn(
+                f"The mAP leaves out {len(missing):,} of the {len(names):,} classes, such as {names[missing[0]]!r}: "
+                "no validation image has them."
+            )
+
+    def _warn_of_images_without_a_class(self) -> None:
+        """Say so, because an empty cell of a list may also mean that nobody has labelled the image."""
+        for split, words in _WORDS.items():
+            targets = targets_of(self.source(split), self.with_labels(split))
+            count = int((targets == ABSENT).all(axis=1).sum())
+            if count:
+                self.warn(f"{count:,} of the {len(targets):,} {words} have no class. They count as lacking each.")
 
     def warn(self, message: str) -> None:
         """Show a warning, and keep it for the result."""

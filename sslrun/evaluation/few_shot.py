@@ -12,6 +12,7 @@ from torch import Tensor
 from sslrun.data.subset import places_in_class
 from sslrun.evaluation.accuracy import Labelled, percent
 from sslrun.evaluation.headline import IMAGE_SCORES
+from sslrun.evaluation.multi_label import ABSENT, IGNORED, PRESENT
 from sslrun.evaluation.ranking import precisions
 from sslrun.runtime.rank_sync import Advance, ignore_progress
 from sslrun.seeding import Stream, derive
@@ -29,13 +30,20 @@ def draws(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 def _logistic_objective(logits: Tensor, weights: Tensor, targets: Tensor, cost: float) -> Tensor:
     """Return the objective of scikit-learn's LogisticRegression, whose bias is free."""
-    return cost * F.cross_entropy(logits, targets, reduction="sum") + weights[:-1].square().sum() / 2
+    if targets.ndim == 1:
+        loss = F.cross_entropy(logits, targets, reduction="sum")
+    else:  # Each class has a regression of its own.
+        losses = F.binary_cross_entropy_with_logits(logits, (targets == PRESENT).to(logits.dtype), reduction="none")
+        loss = (losses * (targets != IGNORED)).sum()
+    return cost * loss + weights[:-1].square().sum() / 2
 
 
 def _svm_objective(margins: Tensor, weights: Tensor, targets: Tensor, cost: float) -> Tensor:
     """Return liblinear's squared hinge objective for each class against the rest, which penalises the bias too."""
-    own = F.one_hot(targets, margins.shape[1]).bool()
-    losses = torch.where(own, _POSITIVE_WEIGHT * (1 - margins).relu().square(), (1 + margins).relu().square())
+    if targets.ndim == 1:
+        targets = F.one_hot(targets, margins.shape[1])
+    of_others = (1 + margins).relu().square() * (targets == ABSENT)
+    losses = torch.where(targets == PRESENT, _POSITIVE_WEIGHT * (1 - margins).relu().square(), of_others)
     return cost * losses.sum() + weights.square().sum() / 2
 
 
@@ -45,7 +53,11 @@ class FewShotClassifier:
     def __init__(self, train: Labelled, kind: str) -> None:
         self._objective = _svm_objective if kind == "svm" else _logistic_objective
         self._origin = 0.0 if kind == "svm" else train.features.double().mean(dim=0)
-        self.classes, self._targets = train.labels.unique(return_inverse=True)
+        if train.labels.ndim == 1:
+            self.classes, self._targets = train.labels.unique(return_inverse=True)
+        else:
+            self.classes = torch.arange(train.labels.shape[1], device=train.labels.device)
+            self._targets = train.labels
         self._inputs = self._prepared(train.features)
         self._weights = self._inputs.new_zeros(self._inputs.shape[1], len(self.classes))
 
@@ -118,7 +130,10 @@ def low_shot_scores(
                 mean_precision = mean_average_precision(scores, classifier.classes, test.labels)
                 results[number, :, draw] = (percent(hits), mean_precision)
                 times_right[number] += hits.cpu().numpy()
-        by_cost = [{"cost": cost, **_summary(*result)} for cost, result in zip(costs, results, strict=True)]
+        by_cost = [
+            {"cost": cost, **over_draws(top1=top1, map=mean_precisions)}
+            for cost, (top1, mean_precisions) in zip(costs, results, strict=True)
+        ]
         best = max(by_cost, key=lambda row: row["map" if kind == "svm" else "top1"])
         rows.append({"shots": shots, **best, "by_cost": by_cost})
     image_scores = 100 * times_right[by_cost.index(best)] / len(places)
@@ -126,8 +141,9 @@ def low_shot_scores(
     return of_most_shots | {"by_shots": rows, IMAGE_SCORES: image_scores.tolist()}
 
 
-def _summary(top1: np.ndarray, mean_precision: np.ndarray) -> dict[str, Any]:
+def over_draws(**scores: np.ndarray) -> dict[str, Any]:
+    """Return the mean, the standard deviation and the single values of each score."""
     summary: dict[str, Any] = {}
-    for name, values in (("top1", top1), ("map", mean_precision)):
+    for name, values in scores.items():
         summary |= {name: float(values.mean()), f"{name}_std": float(values.std()), f"{name}_by_seed": values.tolist()}
     return summary

@@ -1,4 +1,4 @@
-"""Trains the linear probe: softmax regression on frozen features, at many learning rates in one pass.
+"""Trains the linear probe: logistic regression on frozen features, at many learning rates in one pass.
 
 Each rate trains two heads. One never sees the held-out part of the training set, on which the rate is chosen; its twin
 learns from all of it and is scored. So the test set decides nothing, and no label is wasted.
@@ -16,10 +16,11 @@ from torch import Tensor
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import cached_if_small
 from sslrun.data.sampler import Samples, samples_at
-from sslrun.data.subset import places_in_class
 from sslrun.errors import UserError
-from sslrun.evaluation.accuracy import Labelled, accuracies, percent, places_of
+from sslrun.evaluation.accuracy import Labelled
 from sslrun.evaluation.context import Context
+from sslrun.evaluation.held_out import held_out_rows
+from sslrun.evaluation.probe_tasks import OneLabel, SeveralLabels
 from sslrun.runtime import comm
 from sslrun.runtime.rank_sync import Advance, ignore_progress
 from sslrun.schedules import cosine
@@ -32,6 +33,9 @@ _FEWEST_STEPS = 500
 _SMALL_ENOUGH_TO_COPY = 2**26
 _ROWS = 4096
 """So many rows are worked on at a time, outside training."""
+
+_Trial = tuple[dict[str, Any], float | None]
+"""These are a head's scores on some images, and its mean loss there unless it has diverged."""
 
 
 class ProbeSettings(Protocol):
@@ -109,21 +113,19 @@ class LinearProbe:
         self._train = train
         self._config = config
         self.condition = Conditioner(train.features)
-        self._classes = train.labels.unique()
-        self._targets = torch.searchsorted(self._classes, train.labels)
+        self._task = OneLabel(train.labels) if train.labels.ndim == 1 else SeveralLabels(train.labels)
         self._held_out = _held_out(train.labels, config, seed)
         self._weight_decay = 1 / len(train.labels) if config.weight_decay is None else config.weight_decay
         self._rates = train.features.new_tensor(config.lrs)
         # [twin, rate, class, width]: the first twin is kept from the held-out rows.
-        self._weights = train.features.new_zeros(2, len(config.lrs), len(self._classes), train.features.shape[1] + 1)
+        self._weights = train.features.new_zeros(2, len(config.lrs), self._task.outputs, train.features.shape[1] + 1)
         self._velocity = torch.zeros_like(self._weights)
 
     def step(self, rows: np.ndarray, inputs: Tensor, share_done: float) -> None:
         """Take a step of SGD with momentum and a cosine decay, on the conditioned features of these training rows."""
         index = torch.from_numpy(rows).to(inputs.device)
         # With the samples last, softmax is vectorised however few the classes.
-        errors = (self._weights @ inputs.T).softmax(dim=2)
-        errors -= (torch.arange(len(self._classes), device=inputs.device)[:, None] == self._targets[index]).float()
+        errors = self._task.errors(self._weights @ inputs.T, index)
         errors[0] *= ~self._held_out[index]
         # Denormal numbers would slow a CPU down many times.
         errors = F.hardshrink(errors, 1e-12)
@@ -134,62 +136,44 @@ class LinearProbe:
 
     def scores(self, test: Labelled) -> dict[str, Any]:
         held_out = self._train.take(self._held_out)
+        key = self._task.headline.key
         tried = []
         best = 0
         if len(held_out.labels):
-            for rate, weights in zip(self._config.lrs, self._weights[0], strict=True):
-                places, loss = self._measure(weights, held_out)
-                tried.append({"lr": rate, "held_out_top1": percent(places == 0), "held_out_loss": loss})
-            best = _best(tried, len(held_out.labels))
+            trials = [self._measure(weights, held_out) for weights in self._weights[0]]
+            best = self._best(trials)
+            for rate, (scores, loss) in zip(self._config.lrs, trials, strict=True):
+                tried.append({"lr": rate, f"held_out_{key}": scores[key], "held_out_loss": loss})
         if not self._weights[1, best].isfinite().all():
             raise UserError("The probe diverged.\nLower eval.lrs or eval.weight_decay.")
-        places, _ = self._measure(self._weights[1, best], test)
-        return {
-            **accuracies(places, test.labels, len(self._classes)),
-            "lr": self._config.lrs[best],
-            "held_out_images": len(held_out.labels),
-            "rates": tried,
-        }
+        scores, _ = self._measure(self._weights[1, best], test)
+        return scores | {"lr": self._config.lrs[best], "held_out_images": len(held_out.labels), "rates": tried}
 
-    def _measure(self, weights: Tensor, images: Labelled) -> tuple[Tensor, float | None]:
-        """Return the place of each true class, and the mean loss unless the head has diverged."""
-        targets = torch.searchsorted(self._classes, images.labels)
-        targets[~torch.isin(images.labels, self._classes)] = len(self._classes)
-        places = []
-        loss = 0.0
-        for features, wanted in zip(images.features.split(_ROWS), targets.split(_ROWS), strict=True):
-            logits = self.condition(features) @ weights.T
-            places.append(places_of(wanted, logits))
-            loss += float(F.cross_entropy(logits, wanted, ignore_index=len(self._classes), reduction="sum"))
+    def _measure(self, weights: Tensor, images: Labelled) -> _Trial:
+        logits = (self.condition(features) @ weights.T for features in images.features.split(_ROWS))
+        scores, loss = self._task.measure(zip(logits, images.labels.split(_ROWS), strict=True))
         if not math.isfinite(loss):
-            return torch.cat(places), None
-        return torch.cat(places), loss / len(targets)
+            return scores, None
+        return scores, loss / len(images.labels)
 
-
-def _best(tried: list[dict[str, Any]], images: int) -> int:
-    """Return the rate with the lowest loss among those within a standard error of the best, noisy accuracy."""
-    top = max(rate["held_out_top1"] for rate in tried)
-    close = top - math.sqrt(top * (100 - top) / images)
-    losses = np.full(len(tried), math.inf)
-    for number, rate in enumerate(tried):
-        if rate["held_out_top1"] >= close and rate["held_out_loss"] is not None:
-            losses[number] = rate["held_out_loss"]
-    return int(losses.argmin())
+    def _best(self, trials: list[_Trial]) -> int:
+        """Return the rate with the lowest loss among those within a standard error of the best, noisy score."""
+        key = self._task.headline.key
+        top = max((scores for scores, _ in trials), key=lambda scores: scores[key])
+        close = top[key] - self._task.standard_error(top)
+        losses = np.full(len(trials), math.inf)
+        for number, (scores, loss) in enumerate(trials):
+            if scores[key] >= close and loss is not None:
+                losses[number] = loss
+        return int(losses.argmin())
 
 
 def _held_out(labels: Tensor, config: ProbeSettings, seed: int) -> Tensor:
-    """Return a mask of the same share of each class: at least one image, and never its last."""
-    if len(config.lrs) == 1:
-        return torch.zeros_like(labels, dtype=torch.bool)
-    classes = labels.cpu().numpy()
-    counts = np.bincount(classes)
-    quotas = np.minimum(np.rint(counts * config.held_out).clip(1), counts - 1)
-    chosen = places_in_class(classes, derive(seed, Stream.EVALUATION)) < quotas[classes]
-    if not chosen.any():
-        raise UserError(
-            "Each class has one training image, so none can be held out to choose a learning rate.\n"
-            "Give one rate, as in eval.lrs=0.1, or use eval=knn."
-        )
+    """Return a mask of the training images on which the rate is chosen."""
+    chosen = np.zeros(len(labels), bool)
+    if len(config.lrs) > 1:
+        cure = "Give one rate, as in eval.lrs=0.1, or use eval=knn."
+        chosen = held_out_rows(labels.cpu().numpy(), config.held_out, seed, "choose a learning rate", cure)
     return torch.from_numpy(chosen).to(labels.device)
 
 

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sslrun.evaluation.accuracy import Labelled, accuracies, places_of
+from sslrun.evaluation.average_precision import mean_precisions
+from sslrun.evaluation.multi_label import IGNORED, PRESENT
 from sslrun.runtime.rank_sync import Advance, ignore_progress
 
 _QUERY_ROWS = 1024
@@ -63,3 +65,23 @@ def knn_scores(
         # The logarithm keeps a class without a vote out of the top five.
         places.append(places_of(labels, classifier.votes(queries).double().log()))
     return accuracies(torch.cat(places), test.labels, len(train.labels.unique()))
+
+
+def multi_label_knn_scores(
+    train: Labelled, test: Labelled, k: int, temperature: float, advance: Advance = ignore_progress
+) -> dict[str, Any]:
+    """Rank the test images, for each class, by the weighted share of their neighbours that have it."""
+    shares = []
+    for start in range(0, len(test.labels), _QUERY_ROWS):
+        advance(start / len(test.labels))
+        similarities, neighbours = nearest(test.features[start : start + _QUERY_ROWS], train.features, k)
+        weights = (similarities.double() / temperature).softmax(dim=1)
+        in_favour = weights.new_zeros(len(weights), train.labels.shape[1])
+        cast = torch.zeros_like(in_favour)
+        # One neighbour at a time, so that memory does not grow with k times the classes.
+        for weight, rows in zip(weights.T, neighbours.T, strict=True):
+            targets = train.labels[rows]
+            in_favour += weight[:, None] * (targets == PRESENT)
+            cast += weight[:, None] * (targets != IGNORED)
+        shares.append((in_favour / cast).nan_to_num(0))
+    return mean_precisions(torch.cat(shares), test.labels)

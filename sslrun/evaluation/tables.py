@@ -3,12 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_ACCURACIES = {"top1": "top-1 %", "top5": "top-5 %", "mean_class_top1": "mean class top-1 %"}
+_ACCURACIES = {
+    "top1": "top-1 %",
+    "top5": "top-5 %",
+    "mean_class_top1": "mean class top-1 %",
+    "map": "mAP %",
+    "map_uninterpolated": "mAP without interpolation %",
+}
 
 
 def accuracy_rows(scores: Mapping[str, Any]) -> list[list[str]]:
-    """Return a title and a figure for each accuracy that the scores have."""
-    return [[title, f"{scores[key]:.2f}"] for key, title in _ACCURACIES.items() if scores[key] is not None]
+    """Return a title and a figure for each accuracy or mean average precision that the scores have."""
+    return [[title, f"{scores[key]:.2f}"] for key, title in _ACCURACIES.items() if scores.get(key) is not None]
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:

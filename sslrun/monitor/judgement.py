@@ -41,12 +41,21 @@ class Judgement:
     comparisons: list[Comparison]
     summary: str
     """The outcome and its evidence in words."""
+    caveat: str | None = None
+    """This says so if validation images are also training images."""
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Judgement":
         """Return the judgement that `dataclasses.asdict` made `stored` of."""
         comparisons = [Comparison(**comparison) for comparison in stored["comparisons"]]
-        return cls(stored["step"], stored["outcome"], stored["clearly_worse"], comparisons, stored["summary"])
+        return cls(
+            stored["step"],
+            stored["outcome"],
+            stored["clearly_worse"],
+            comparisons,
+            stored["summary"],
+            stored.get("caveat"),
+        )
 
 
 def write_judgements(path: Path, judgements: list[Judgement]) -> None:

@@ -17,6 +17,7 @@ from sslrun.commands.evaluate.config import Job
 from sslrun.commands.evaluate.prepare import destination
 from sslrun.data.images.pixel_format import FORMAT_KEYS
 from sslrun.errors import RunError, UserError
+from sslrun.evaluation.headline import headline_of
 from sslrun.evaluation.protocols.registry import PROTOCOLS
 from sslrun.evaluation.results import write_scores
 from sslrun.launch.environment import found_place
@@ -43,7 +44,8 @@ def compare(comparison: Comparison) -> Path:
         if comparison.start and row.get("step") is not None:
             row["start"] = _row_of_start(row, scorer)
         rows.append(row)
-    headline = PROTOCOLS[job.name].headline
+    scored = next((row for row in rows if "error" not in row), {})
+    headline = headline_of(scored, PROTOCOLS[job.name].headline)
     rows = finished_rows(rows, headline)
     if any("error" not in row for row in rows):
         log.info(f"\n{report(rows, headline)}\n")

@@ -26,7 +26,15 @@ def report(rows: list[Row], headline: Headline) -> str:
             width = max(len(titles[0]), *(len(_label(other)) for other in shown))
             lines[number] = f"{_label(row).ljust(width)}   failed: {_cause(row['error'])}"
     verdicts = [_verdict(row) for row in rows if "against_start" in row]
-    return "\n".join([*lines, "", *verdicts]).rstrip()
+    return "\n".join([*lines, "", *_caveats(rows), *verdicts]).rstrip()
+
+
+def _caveats(rows: list[Row]) -> list[str]:
+    """Return the caveats of the scores: once if all models share one, and otherwise each with its model."""
+    scored = [row for row in rows if "error" not in row]
+    if len({row["caveat"] for row in scored}) == 1 and scored[0]["caveat"]:
+        return [scored[0]["caveat"]]
+    return [f"{_label(row)}: {row['caveat']}" for row in scored if row["caveat"]]
 
 
 def _label(row: Row) -> str:

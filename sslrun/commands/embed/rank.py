@@ -11,6 +11,8 @@ from sslrun.commands.embed.config import EmbedConfig
 from sslrun.commands.embed.room import require_room
 from sslrun.commands.evaluate.config import Job
 from sslrun.commands.evaluate.prepare import destination, prepare, warn_of_skipped
+from sslrun.data.index.labels import with_a_class_for_every_number
+from sslrun.data.source import Source
 from sslrun.evaluation.context import Context
 from sslrun.evaluation.patches.sizing import map_shape
 from sslrun.evaluation.results import write_arrays
@@ -39,12 +41,11 @@ def embed_rank(job: Job, device: torch.device, cores: int) -> str:
         def write(advance: object) -> dict:
             texts = {
                 "paths": [source.name(index) for index in indices.tolist()],
-                "classes": source.classes,
                 "skipped": list(context.encoder.skipped),
                 "skipped_reasons": list(context.encoder.skipped.values()),
             }
-            numbers = {"features": features.numpy(), "labels": source.labels[indices].astype(np.int64)}
-            write_arrays(out, numbers | {name: np.array(items, str) for name, items in texts.items()})
+            arrays = {"features": features.numpy(), **_label_arrays(source, indices)}
+            write_arrays(out, arrays | {name: np.array(items, str) for name, items in texts.items()})
             return {}
 
         warn_of_skipped(context, out)
@@ -52,6 +53,21 @@ def embed_rank(job: Job, device: torch.device, cores: int) -> str:
         sizes = " x ".join(f"{size:,}" for size in shape)
         log.info(f"Wrote {len(features):,} rows of {sizes} features to {out}")
     return str(out)
+
+
+def _label_arrays(source: Source, indices: np.ndarray) -> dict[str, np.ndarray]:
+    """Return all that the file says about the labels of these images."""
+    arrays = {}
+    if source.label_values is not None:
+        arrays["label_values"] = source.label_values
+    if source.ignored_labels is not None:
+        arrays["ignored_labels"] = source.ignored_labels[indices]
+    if source.label_sets is not None:
+        arrays["label_sets"] = source.label_sets[indices]
+    else:
+        # Sparse ids keep their values, and `classes[labels]` still names each image's class.
+        source = with_a_class_for_every_number(source)
+    return arrays | {"labels": source.labels[indices].astype(np.int64), "classes": np.array(source.classes, str)}
 
 
 class _FlatPatches(nn.Module):

@@ -9,7 +9,7 @@ from typing import Any
 from sslrun.checkpoint.config import CheckpointConfig
 from sslrun.config.network import take_network
 from sslrun.config.parse import absolute_path
-from sslrun.config.schema import Config, defaults_of, settings_of
+from sslrun.config.schema import Config, defaults_of
 from sslrun.config.validate import UnknownKey, fill
 from sslrun.data.config import SMALL_IMAGE_SIDE, DataConfig
 from sslrun.data.datasets import NO_DATASETS, Datasets
@@ -29,6 +29,7 @@ Schemas = Mapping[str, type[EncodingConfig]]
 """This gives the `eval` keys for each `eval.name` that a command accepts."""
 
 _TRAINING_SECTIONS = ("loss", "optim", "train", "checkpoint", "monitor")
+_OF_THE_VALIDATION_IMAGES = ("val_labels", "val_label_column", "val_root", "val_split", "val_masks")
 _OF_THE_NETWORK = (*FORMAT_KEYS, "estimate_normalization")
 _NOT_FROM_THE_RUN = ("fraction", "fraction_seed", "workers", "cache_mb", "download", *_OF_THE_NETWORK)
 """These keys of `data` served that training, on its machine, or else come with the network."""
@@ -71,7 +72,7 @@ class Job:
         if of_the_run and not self.names_images:
             inherited = of_the_run
         if self.data.val_path:  # These describe the validation images that it replaces.
-            inherited = inherited | {"val_labels": None, "val_split": None, "val_masks": None}
+            inherited = inherited | dict.fromkeys(_OF_THE_VALIDATION_IMAGES)
         unset = [key for key, default in defaults_of(DataConfig).items() if getattr(self.data, key) == default]
         kept = {key: inherited[key] for key in unset if key in inherited and key not in _NOT_FROM_THE_RUN}
         data = frozen_copy(self.data, **(kept | preprocessing))
@@ -80,26 +81,11 @@ class Job:
         data.check()
         return data
 
-    def decisive_training(self) -> list[Any]:
-        """Return the values in `training` that alter its result."""
-        if not self.training:
-            return []
-        sections = (
-            fill(OptimConfig, self.training["optim"], "optim"),
-            fill(TrainConfig, self.training["train"], "train"),
-        )
-        return [self.training["loss"], *map(decisive, sections)]
-
     def views_for(self, size: int) -> ViewsConfig | None:
         if self.views is None:
             return None
         scale = self.views.get("global_scale") or ([0.6, 1.0] if size <= SMALL_IMAGE_SIDE else [0.08, 1.0])
         return fill(ViewsConfig, self.views | {"global_scale": scale}, "views")
-
-
-def decisive(section: Any) -> dict[str, Any]:
-    """Return the keys of a section that alter a result, with their values."""
-    return {key: value for key, value, rules in settings_of(section) if not rules.operational}
 
 
 def job_defaults(schemas: Schemas) -> dict[str, Any]:

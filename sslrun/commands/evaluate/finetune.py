@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import nn
 from sslrun.checkpoint.manifest import checkpoint_folders, final_checkpoint, read_manifest
 from sslrun.checkpoint.tensors import TensorReader
 from sslrun.commands.evaluate.config import Job
-from sslrun.commands.evaluate.prepare import destination
+from sslrun.commands.evaluate.prepare import destination, follow_the_run
 from sslrun.commands.train.method import build_method
 from sslrun.commands.train.plan import make_plan
 from sslrun.commands.train.rank import train_rank
@@ -27,10 +28,12 @@ from sslrun.evaluation.context import Context
 from sslrun.evaluation.features import FrozenEncoder
 from sslrun.evaluation.protocols.finetune import FinetuneConfig
 from sslrun.evaluation.results import require_writable
+from sslrun.models.config import ModelConfig, ViTConfig
 from sslrun.monitor.console import logging_to_console
 from sslrun.run_folder import RunFolder
 from sslrun.runtime import comm
 from sslrun.runtime.atomic_files import write_atomically
+from sslrun.settings import frozen_copy
 from sslrun.weights.network import Network
 
 log = logging.getLogger(__name__)
@@ -72,12 +75,17 @@ def finetune(job: Job, network: Network, context: Context, folder: Path) -> dict
     encoder = context.encoder
     encoder.network.cpu()
     with logging_to_console(comm.rank() == 0):
+        context.require_one_label("finetune")
         context.require_classes("finetune")
         require_writable("eval.dir", folder, is_folder=True)
         if job.network.run.dir and Path(str(network.model.weights)).resolve().is_relative_to(folder.resolve()):
             raise UserError("eval.dir holds the checkpoint that is being evaluated.\nChoose a new or empty folder.")
         config = _train_config(job, network, context, folder)
         plan = make_plan(config, comm.world_size(), job.datasets)
+        follow_the_run(context, plan.splits)
+        if plan.splits.train.classes != context.splits.train.classes:
+            # A continued run numbers the classes as it did at first, and so does its classifier.
+            context.splits = dataclasses.replace(context.splits, train=plan.splits.train, val=plan.splits.val)
         plan.load_small_data()
         plan.splits.train = _usable(plan.splits.train, encoder, config)
         _require_same_start(network, RunFolder(folder))
@@ -107,16 +115,25 @@ def _require_same_start(network: Network, folder: RunFolder) -> None:
         if not checkpoint_folders(folder.checkpoints):
             folder.path.mkdir(parents=True, exist_ok=True)
             write_atomically(record, network.checksum)
-        elif record.exists() and record.read_text() != network.checksum:
+        elif _recorded_checksum(record) not in (None, network.checksum):
             raise UserError(f"eval.dir={str(folder.path)!r} was started from other weights.\nChoose a new folder.")
 
     comm.json_from_first_rank(compare)
 
 
+def _recorded_checksum(record: Path) -> str | None:
+    """Return the file's checksum, or None if it is missing or damaged, which must not block a resume."""
+    try:
+        text = record.read_text(errors="replace")
+    except OSError:
+        return None
+    return text if re.fullmatch("[0-9a-f]{64}", text) else None
+
+
 def _train_config(job: Job, network: Network, context: Context, folder: Path) -> Config:
     assert isinstance(job.eval, FinetuneConfig) and context.views is not None
     sections: dict[str, Any] = {
-        "model": network.model,
+        "model": _model_to_tune(network.model, job.eval),
         "data": context.encoder.data,
         "views": context.views,
         "distributed": job.distributed,
@@ -127,6 +144,20 @@ def _train_config(job: Job, network: Network, context: Context, folder: Path) ->
         | {"eval": {"every_steps": job.eval.every_steps, "batch_size": max(2, job.eval.batch_size)}}
         | {"run": {"dir": str(folder)}, "seed": job.seed}
     )
+
+
+def _model_to_tune(model: ModelConfig, config: FinetuneConfig) -> ModelConfig:
+    """Return the network's `model` keys, with those that the fine-tuning replaces. They change no tensor's shape."""
+    for key in ("pooling", "drop_path"):
+        value = getattr(config, key)
+        if value is None:
+            continue
+        if not hasattr(model, key):
+            raise UserError(f"eval.{key} sets model.{key}, which model={model.name} lacks.\nAdd eval.{key}=null.")
+        model = frozen_copy(model, **{key: value})
+    if config.train_positions and isinstance(model, ViTConfig):
+        return frozen_copy(model, sincos=False)
+    return model
 
 
 def _usable(source: Source, encoder: FrozenEncoder, config: Config) -> Source:

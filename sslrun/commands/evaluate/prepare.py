@@ -1,25 +1,21 @@
 """Loads the network and opens the images of `evaluate` and `embed`, and names their result."""
 
 import dataclasses
-import hashlib
-import json
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from sslrun.checkpoint.manifest import read_manifest
 from sslrun.commands.evaluate.bands import before_the_bands, with_bands
-from sslrun.commands.evaluate.config import Job, decisive
+from sslrun.commands.evaluate.config import Job
+from sslrun.commands.evaluate.digest import result_digest
 from sslrun.commands.evaluate.images import open_images
 from sslrun.data.bands.describe import describe_bands
-from sslrun.data.bands.settle import RGB_KEYS
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.splits import Splits
-from sslrun.data.views.config import ViewsConfig
 from sslrun.evaluation.context import Context
 from sslrun.evaluation.features import FrozenEncoder
 from sslrun.evaluation.results import require_writable
@@ -35,12 +31,8 @@ _DEFAULT_FOLDER = "evaluations"
 _SKIPPED_SHOWN = 5
 _CHOOSING_IMAGES = ("path", "val_path", "val_split", "labels", "val_labels", "root", "encoding")
 """A training may continue with other values of these, but they change a score."""
-_AS_FOR_RGB = RGB_KEYS | {
-    "in_channels": 3,
-    "rgb_channels": None,
-    "channel_jitter": ViewsConfig.channel_jitter,
-    "channel_drop_p": ViewsConfig.channel_drop_p,
-}
+_CHOOSING_IMAGES_IF_SET = ("val_root", "val_label_column")
+"""These count only if they are set, so that a fine-tuning of a release without them finds its folder again."""
 
 
 def prepare(job: Job, device: torch.device, cores: int) -> tuple[Job, Network, Context, str]:
@@ -63,11 +55,12 @@ def prepare(job: Job, device: torch.device, cores: int) -> tuple[Job, Network, C
         network = load_network(frozen_copy(choice, mean=data.mean, std=data.std, pixel_format=pixel_format))
     precision = Precision.resolve(job.precision, device)
     places = [getattr(data, key) for key in _CHOOSING_IMAGES]
+    places += [{key: getattr(data, key)} for key in _CHOOSING_IMAGES_IF_SET if getattr(data, key) is not None]
     if job.eval.reads_masks:
         places += [data.masks, data.val_masks, data.mask_classes, data.require_masks]
     # A Dataset has no path that would tell it from another of its length.
     contents = [source.digest for source in (job.datasets.train, job.datasets.val) if source is not None]
-    digest = _digest(job, network, [_without_new_defaults(decisive(data)), *places, listed_images, *contents])
+    digest = result_digest(job, network, data, [*places, listed_images, *contents])
     if device.type == "cuda" and not job.eval.trains:
         # By default fp32 convolutions round to TF32, which would move the features in the third digit.
         torch.backends.cudnn.allow_tf32 = False
@@ -108,21 +101,6 @@ def _pinned(choice: NetworkChoice, weights: str | None) -> NetworkChoice:
     if choice.model is None:
         return dataclasses.replace(choice, run=NetworkRunConfig(weights))
     return dataclasses.replace(choice, model=dataclasses.replace(choice.model, weights=weights or None))
-
-
-def _without_new_defaults(keys: dict[str, Any]) -> dict[str, Any]:
-    """Leave out what 8-bit RGB does not use, so that a fine-tuning of an earlier release finds its folder again."""
-    return {key: value for key, value in keys.items() if key not in _AS_FOR_RGB or value != _AS_FOR_RGB[key]}
-
-
-def _digest(job: Job, network: Network, images: list[Any]) -> str:
-    protocol = decisive(job.eval)
-    views = job.views and _without_new_defaults(job.views)
-    model = _without_new_defaults(dataclasses.asdict(network.model))
-    settings = [job.name, protocol, images, views, job.precision, job.seed, model]
-    settings += [job.decisive_training(), network.checksum]
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    return comm.from_first_rank(digest.digest).hex()[:8]
 
 
 def destination(job: Job, digest: str, suffix: str) -> Path:

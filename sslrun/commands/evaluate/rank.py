@@ -13,7 +13,7 @@ from sslrun.commands.evaluate.finetune import finetune, finetuning_digest, run_f
 from sslrun.commands.evaluate.prepare import destination, prepare, warn_of_skipped
 from sslrun.commands.train.versions import versions
 from sslrun.evaluation.context import Context
-from sslrun.evaluation.headline import IMAGE_SCORES
+from sslrun.evaluation.headline import CLASS_AP, IMAGE_SCORES
 from sslrun.evaluation.protocols.registry import PROTOCOLS
 from sslrun.evaluation.results import write_picture, write_scores
 from sslrun.monitor.console import logging_to_console
@@ -38,6 +38,8 @@ def evaluate_rank(job: Job, device: torch.device, cores: int) -> str | None:
         with logging_to_console(True):
             warn_of_skipped(context, out)
             log.info(f"\n{PROTOCOLS[job.name](job.eval).table(result)}\n")
+            if result["caveat"]:
+                log.info(f"{result['caveat']}\n")
             if context.picture:
                 result["picture"] = _write_picture_beside(out, context.picture)
             write_scores(out, result)
@@ -57,6 +59,8 @@ def score(job: Job, network: Network, context: Context, digest: str) -> dict[str
         scores = PROTOCOLS[job.name](job.eval).run(context) | training
     if comm.rank():
         return {}
+    if CLASS_AP in scores:
+        scores["class_names"] = context.splits.train.classes
     # A protocol may count other classes than those of the images' labels.
     classes = scores.pop("classes", len(context.splits.train.classes))
     return {"protocol": job.name, **scores, "classes": classes, **_circumstances(job, network, context)}
@@ -77,6 +81,8 @@ def _write_picture_beside(out: Path, picture: Image.Image) -> str | None:
 def _circumstances(job: Job, network: Network, context: Context) -> dict[str, Any]:
     return {
         "images": context.counts,
+        "overlap": context.splits.overlap.counts(),
+        "caveat": context.splits.overlap.caveat,
         "skipped": [{"path": name, "reason": reason} for name, reason in context.encoder.skipped.items()],
         "warnings": context.warnings,
         "step": network.step,

@@ -17,6 +17,7 @@ from sslrun.diagnostics.patch_features import MaskScorer, PatchSampler
 from sslrun.diagnostics.validation import Validator
 from sslrun.errors import UserError
 from sslrun.evaluation.features import Encoder
+from sslrun.evaluation.multi_label import has_label_sets
 from sslrun.monitor.metrics import KNN, MIOU, RANKME, TRAIN_KNN, VAL_LOSS, VAL_PROBE
 from sslrun.monitor.monitor import SilentMonitor
 from sslrun.runtime import comm
@@ -36,7 +37,7 @@ def build_diagnostics(
     engine = learner.engine
     pass_size = config.train.pass_size(comm.world_size())
     feature_dim = method.backbone.feature_dim
-    classes = len(train.source.classes)
+    classes = 0 if has_label_sets(train.source) else len(train.source.classes)
     validator = None
     if val is not None:
         validator = Validator(config.eval, method, engine, train, val, pass_size, config.seed)
@@ -64,6 +65,9 @@ def build_diagnostics(
     patch_sampler = None
     if patches.picture_sizing:
         patch_sampler = PatchSampler(Encoder(engine, pass_size), val or train, patches.picture_sizing, config.seed)
+    multi_label = has_label_sets(train.source, val.source if val else None)
+    if multi_label:
+        log.warning(_several_labels_notice(train))
     probe = None
     if config.monitor.probe and classes * feature_dim > MOST_WEIGHTS:
         log.warning(f"There is no online probe: for {classes:,} classes it would slow the training.")
@@ -88,6 +92,7 @@ def build_diagnostics(
         probe=probe,
         alarm=alarm,
         embedding=method.embedding,
+        multi_label=multi_label,
     )
     if config.monitor.worse == "stop" and not diagnostics.can_judge:
         log.warning(
@@ -95,6 +100,14 @@ def build_diagnostics(
             "masks or monitor.health=true."
         )
     return diagnostics
+
+
+def _several_labels_notice(train: Loader) -> str:
+    split = "training" if has_label_sets(train.source) else "validation"
+    return (
+        f"Some {split} images have several labels. kNN and the online probe need one, so this run takes the {split} "
+        "images as unlabelled. `sslrun evaluate` and `sslrun compare` score them by mean average precision."
+    )
 
 
 def _leave_one_out(config: Config, encoder: Encoder, train: Loader, feature_dim: int) -> LeaveOneOut | None:
@@ -148,4 +161,7 @@ def _unmet_needs(config: Config, diagnostics: Diagnostics) -> dict[str, str]:
         needs[VAL_LOSS.key] = "data.val_path"
     if diagnostics.feature_sampler is None or not config.monitor.health:
         needs[RANKME.key] = "monitor.health=true"
+    if diagnostics.multi_label:
+        for key in needs.keys() & {KNN.key, TRAIN_KNN.key, VAL_PROBE.key}:
+            needs[key] = "one label for each image, and some have several"
     return needs

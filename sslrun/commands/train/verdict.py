@@ -36,9 +36,13 @@ def verdict(trainer: Trainer, folder: RunFolder, reason: str | None) -> Iterator
         again = _HOW_TO_CONTINUE.get(reason, "Run the same command,")
         yield f"Stopped at step {step} by {reason}. {again} with run.dir={shlex.quote(str(folder.path))}, to continue."
     yield from _metrics_against_step_0(trainer, judge.pretrained)
+    if judge.caveat and trainer.diagnostics.validator:
+        yield judge.caveat
     yield from _alarm_state(trainer)
     if not _is_worse(trainer):
         yield from _judgement(trainer)
+    if trainer.diagnostics.multi_label:
+        yield "No score above uses the images' several labels. `sslrun compare` judges the run by them."
     yield from _loading(trainer)
     yield from _files(trainer, folder)
     if reason in (None, "monitor.worse"):
@@ -154,7 +158,8 @@ def _next_commands(trainer: Trainer, folder: RunFolder) -> Iterator[str]:
     if _prefers_the_best_checkpoint(trainer):
         network += " run.checkpoint=best"
     protocol = "health"
-    if trainer.monitor.series(KNN.key):
+    diagnostics = trainer.diagnostics
+    if trainer.monitor.series(KNN.key) or (diagnostics.multi_label and diagnostics.validator):
         protocol = "linear"
     elif trainer.monitor.series(MIOU.key):
         protocol = "segmentation"

@@ -28,6 +28,15 @@ class FinetuneConfig(EncodingConfig):
     every_steps: int = setting(
         "The fine-tuning validates at multiples of this step; 0 is never.", 0, at_least=0, operational=True
     )
+    pooling: str | None = setting(
+        "A ViT is fine-tuned on its class token, or on the mean of its patch tokens; null keeps the network's own.",
+        None,
+        choices=("class", "mean"),
+    )
+    drop_path: float | None = setting(
+        "The network is fine-tuned with this rate of stochastic depth; null keeps its own.", None, at_least=0, below=1
+    )
+    train_positions: bool = setting("The fine-tuning also trains a ViT's fixed sine-cosine positions.", False)
 
 
 class Finetune(EvalProtocol):

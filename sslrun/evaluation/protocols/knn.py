@@ -25,7 +25,7 @@ class Knn(EvalProtocol):
     config: KnnConfig
 
     def run(self, context: "Context") -> Scores:
-        from sslrun.evaluation.neighbours import knn_scores
+        from sslrun.evaluation.neighbours import knn_scores, multi_label_knn_scores
 
         context.require_classes("knn")
         train = context.labelled("train")
@@ -33,8 +33,9 @@ class Knn(EvalProtocol):
         k = min(self.config.k, len(train.labels))
         if k < self.config.k:
             context.warn(f"eval.k={self.config.k} is more than the {k} training images, so all of them vote.")
+        score = multi_label_knn_scores if context.multi_label else knn_scores
         return context.on_first_rank(
-            "Voting", lambda advance: knn_scores(train, test, k, self.config.temperature, advance) | {"k": k}
+            "Voting", lambda advance: score(train, test, k, self.config.temperature, advance) | {"k": k}
         )
 
     def table(self, scores: Scores) -> str:

@@ -1,10 +1,12 @@
 """`eval=linear` trains a linear classifier on the frozen features, and chooses its rate on held-out images."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from sslrun.errors import UserError
+from sslrun.evaluation.headline import headline_of
 from sslrun.evaluation.protocols.base import EncodingConfig, EvalProtocol, Scores
 from sslrun.evaluation.tables import accuracy_rows, aligned
 from sslrun.settings import setting
@@ -38,6 +40,15 @@ class LinearConfig(EncodingConfig):
     held_out: float = setting(
         "The linear probe's rate is chosen on this share of each training class.", 0.1, above=0, below=1
     )
+    last_blocks: int | None = setting(
+        "The linear probe takes the class tokens of this many last blocks of a ViT, side by side; null takes the "
+        "network's own features.",
+        None,
+        at_least=1,
+    )
+    patch_mean: bool = setting(
+        "The linear probe takes the mean of a ViT's last patch tokens besides its class tokens.", False
+    )
 
     def uses_views(self) -> bool:
         return self.augment
@@ -56,6 +67,8 @@ class Linear(EvalProtocol):
         from sslrun.evaluation.linear_probe import augmented_scores, linear_scores
 
         context.require_classes("linear")
+        if self.config.last_blocks or self.config.patch_mean:
+            self._switch_to_tokens(context)
         centered = context.encode("train", context.with_labels("train"))
         train = context.label("train", centered)
         test = context.labelled("val")
@@ -67,21 +80,30 @@ class Linear(EvalProtocol):
             )
         if len(self.config.lrs) > 1 and scores.get("lr") == max(self.config.lrs):
             rates = sorted(scores["rates"], key=lambda rate: rate["lr"])
-            if rates[-1]["held_out_top1"] > rates[-2]["held_out_top1"] + 1:
+            key = f"held_out_{headline_of(scores, self.headline).key}"
+            if rates[-1][key] > rates[-2][key] + 1:
                 context.warn(
                     "The highest of eval.lrs did clearly best. A higher rate or more eval.epochs may do better."
                 )
-        return scores
+        return scores | {"dimensions": context.encoder.width}
+
+    def _switch_to_tokens(self, context: "Context") -> None:
+        from sslrun.evaluation.tokens import BlockTokens
+
+        encoder = context.encoder
+        tokens = BlockTokens(encoder.network, self.config.last_blocks or 1, self.config.patch_mean)
+        context.encoder = dataclasses.replace(encoder, network=tokens, width=tokens.width)
 
     def table(self, scores: Scores) -> str:
         choice = [["lr", f"{scores['lr']:.3g}"], ["held-out images", f"{scores['held_out_images']:,}"]]
         summary = aligned(accuracy_rows(scores) + choice)
         if not scores["rates"]:
             return summary
-        rows = [["lr", "held-out top-1 %", "held-out loss"]]
+        headline = headline_of(scores, self.headline)
+        rows = [["lr", f"held-out {headline.title}", "held-out loss"]]
         for rate in scores["rates"]:
             loss = "diverged"
             if rate["held_out_loss"] is not None:
                 loss = f"{rate['held_out_loss']:.3g}"
-            rows.append([f"{rate['lr']:.3g}", f"{rate['held_out_top1']:.2f}", loss])
+            rows.append([f"{rate['lr']:.3g}", f"{rate['held_out_' + headline.key]:.2f}", loss])
         return f"{aligned(rows)}\n\n{summary}"

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sslrun.errors import UserError
+from sslrun.evaluation.headline import MAP, TOP1
 from sslrun.evaluation.protocols.base import EncodingConfig, EvalProtocol, Scores
 from sslrun.evaluation.tables import aligned
 from sslrun.settings import setting
@@ -42,29 +43,27 @@ class LowShot(EvalProtocol):
     config: LowShotConfig
 
     def run(self, context: "Context") -> Scores:
+        context.require_classes("low_shot")
+        if context.multi_label:
+            return self._with_several_labels(context)
+        return self._with_one_label(context)
+
+    def _with_one_label(self, context: "Context") -> Scores:
         import numpy as np
 
         from sslrun.evaluation.few_shot import draws, low_shot_scores
         from sslrun.runtime import comm
 
-        context.require_classes("low_shot")
         config = self.config
-        most = max(config.shots)
         indices = context.with_labels("train")
         labels = context.splits.train.labels[indices]
         places = draws(labels, config.seeds, context.seed)
         # Only the images of some draw are encoded, which of a large set is a small part.
-        drawn = context.encode("train", indices[(places < most).any(axis=0)])
+        drawn = context.encode("train", indices[(places < max(config.shots)).any(axis=0)])
         places = places[:, np.searchsorted(indices, drawn.indices)]
         train = context.label("train", drawn)
         test = context.labelled("val")
-        sizes = np.unique(labels, return_counts=True)[1]
-        too_small = int((sizes < most).sum())
-        if too_small:
-            context.warn(
-                f"{too_small} of {len(sizes)} classes have fewer than {most} training images, "
-                f"the smallest {sizes.min()}. A class gives all that it has when eval.shots asks for more."
-            )
+        self._warn_of_small_classes(context, np.unique(labels, return_counts=True)[1].tolist())
         if len(config.rising_costs) > 1:
             context.warn("As in VISSL, the best of eval.costs is chosen on the validation images, which flatters it.")
         if comm.rank() == 0 and not (places < min(config.shots)).any(axis=1).all():
@@ -76,10 +75,41 @@ class LowShot(EvalProtocol):
             ),
         )
 
+    def _with_several_labels(self, context: "Context") -> Scores:
+        import numpy as np
+
+        from sslrun.evaluation.few_shot_multi_label import ClassDraws, multi_label_scores
+        from sslrun.evaluation.multi_label import PRESENT, targets_of
+
+        config = self.config
+        indices = context.with_labels("train")
+        targets = targets_of(context.splits.train, indices)
+        draws = ClassDraws.of(targets, config.seeds, context.seed, chooses_cost=len(config.rising_costs) > 1)
+        drawn = context.encode("train", indices[draws.needed(max(config.shots))])
+        draws = draws.take(np.searchsorted(indices, drawn.indices))
+        train = context.label("train", drawn)
+        test = context.labelled("val")
+        self._warn_of_small_classes(context, (targets == PRESENT).sum(axis=0).tolist())
+        return context.on_first_rank(
+            "Fitting",
+            lambda advance: multi_label_scores(
+                train, draws, test, config.shots, config.classifier, config.rising_costs, advance
+            ),
+        )
+
+    def _warn_of_small_classes(self, context: "Context", sizes: list[int]) -> None:
+        most = max(self.config.shots)
+        too_small = sum(size < most for size in sizes)
+        if too_small:
+            context.warn(
+                f"{too_small} of {len(sizes)} classes have fewer than {most} training images, "
+                f"the smallest {min(sizes)}. A class gives all that it has when eval.shots asks for more."
+            )
+
     def table(self, scores: Scores) -> str:
-        rows = [["shots", "top-1 %", "mAP %", "cost"]]
+        columns = [column for column in (TOP1, MAP) if column.key in scores]
+        rows = [["shots", *(column.title for column in columns), "cost"]]
         for row in scores["by_shots"]:
-            top1 = f"{row['top1']:.2f} +- {row['top1_std']:.2f}"
-            mean_precision = f"{row['map']:.2f} +- {row['map_std']:.2f}"
-            rows.append([str(row["shots"]), top1, mean_precision, f"{row['cost']:g}"])
+            figures = [f"{row[key]:.2f} +- {row[key + '_std']:.2f}" for key, _ in columns]
+            rows.append([str(row["shots"]), *figures, f"{row['cost']:g}"])
         return aligned(rows)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from sslrun.evaluation.headline import Headline
+from sslrun.evaluation.headline import MAP
 from sslrun.evaluation.protocols.base import EncodingConfig, EvalProtocol, Scores
 from sslrun.evaluation.tables import aligned
 from sslrun.settings import setting
@@ -20,11 +20,12 @@ class RetrievalConfig(EncodingConfig):
 class Retrieval(EvalProtocol):
     Config = RetrievalConfig
     config: RetrievalConfig
-    headline = Headline("map", "mAP %")
+    headline = MAP
 
     def run(self, context: "Context") -> Scores:
         from sslrun.evaluation.ranking import retrieval_scores
 
+        context.require_one_label("retrieval")
         context.require_classes("retrieval", needs_val=False)
         gallery = context.labelled("train")
         queries = None
