@@ -1,7 +1,7 @@
 """Holds this version to every release: what users wrote against one still works, and what it stored still opens.
 
 `tools/store_release.py` made each release_N folder. Never regenerate one. release_1 is commit 8d8d4c4,
-release_2 is bdf988f, and release_3 is 5339dda.
+release_2 is bdf988f, release_3 is 5339dda, and release_4 is 3fa6274.
 """
 
 import contextlib

@@ -1,0 +1,2 @@
+name: mylab.PatchNet
+width: 64
