@@ -25,4 +25,6 @@ def _check_class_list(content: bytes) -> None:
             assert listed.number is not None or listed.colour is not None
 
 
-CLASS_LIST = Parser(lambda: [text.encode(code) for text in _CLASS_LISTS for code in ("utf-8", "utf-16")], _check_class_list)
+CLASS_LIST = Parser(
+    lambda: [text.encode(code) for text in _CLASS_LISTS for code in ("utf-8", "utf-16")], _check_class_list
+)

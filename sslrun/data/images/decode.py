@@ -56,6 +56,8 @@ class EncodedImage:
             return self._header.bands
         with blaming_the_file():
             bands = self._header.raster.bands
+        if bands.count < 1:
+            raise UnreadableImage("its header is damaged, and gives no bands")
         if bands.count > MAX_BANDS and not bands.ordinary:
             raise UnreadableImage(f"it has {bands.count:,} bands, and the limit is {MAX_BANDS}")
         return bands

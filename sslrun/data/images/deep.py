@@ -16,6 +16,8 @@ from sslrun.data.source import Bands, Region, Window, cut
 _HEADER_BYTES = 2**16
 _GAP = rb"(?:\s|#[^\r\n]*)+"
 _PPM_HEADER = re.compile(rb"P([2356])%s(\d+)%s(\d+)%s(\d+)\s" % (_GAP, _GAP, _GAP))
+_SPARE_REFERENCES: list[None] = []
+"""Each failure of imagecodecs' PNG decoder loses a reference to None. Python before 3.12 aborts when none is left."""
 
 
 class WholeImage(Raster):
@@ -65,9 +67,17 @@ def _png(stored: Stored, image: Image.Image) -> Raster | None:
     bits, colour_type = stored.read(24, 2)
     if bits != 16:
         return None
+    return WholeImage(stored, image.size, _integers(3 if colour_type & 2 else 1, 16), _decode_png)
+
+
+def _decode_png(content: bytes) -> np.ndarray:
     import imagecodecs  # Most data sets can do without the import.
 
-    return WholeImage(stored, image.size, _integers(3 if colour_type & 2 else 1, 16), imagecodecs.png_decode)
+    try:
+        return imagecodecs.png_decode(content)
+    except imagecodecs.PngError:
+        _SPARE_REFERENCES.append(None)
+        raise
 
 
 def _ppm(stored: Stored, image: Image.Image) -> Raster | None:

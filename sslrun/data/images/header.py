@@ -93,6 +93,8 @@ def _own_reader(format: str | None, stored: Stored) -> Raster | None:
 
 def _within_limit(header: Header) -> Header:
     width, height = header.size
+    if not all(isinstance(side, int) and side >= 0 for side in header.size):
+        raise ValueError(f"its header is damaged, and gives a size of {width!r:.20} x {height!r:.20}")
     if width * height > MAX_PIXELS:
         raise ValueError(f"{width} x {height} pixels is above the limit of {MAX_PIXELS:,}")
     if not width * height:

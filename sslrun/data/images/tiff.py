@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import tifffile
@@ -17,7 +18,7 @@ from sslrun.data.images.raster import (
     without_log,
 )
 from sslrun.data.images.stored import Stored
-from sslrun.data.images.tiff_values import Page, declared_nodata, page_values, used_bits
+from sslrun.data.images.tiff_values import Page, declared_nodata, layout_of, page_values, used_bits
 from sslrun.data.source import Bands, Region, Window, cut
 
 _COLORS: dict[int, int] = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
@@ -139,12 +140,13 @@ class Tiff(Raster):
             pages = [page for page in self._stack if page is not None and page.parent is self._tiff]
             if len(pages) < count:
                 raise ValueError("some of its bands are missing, or in other files")
+            if not all(_has_layout_of(page, first) for page in pages):
+                raise ValueError("its bands differ in size or type")
             return pages
         if first.samplesperpixel > 1 or first.photometric != PHOTOMETRIC.MINISBLACK or self._bits < 8:
             return [first]
         # An overview or a mask has a subfile type, and a thumbnail or a label has another size.
-        every_page = (page.aspage() for page in self._tiff.pages)
-        alike = (page for page in every_page if (page.shaped, page.dtype) == (first.shaped, first.dtype))
+        alike = (page for page in _every_page(self._tiff) if _has_layout_of(page, first))
         return [page for page in alike if not (page.is_reduced or page.is_mask)] or [first]
 
     def _pillow_reads_it(self) -> bool:
@@ -161,6 +163,21 @@ class Tiff(Raster):
         packed = page.compression in (COMPRESSION.LZW, COMPRESSION.ZSTD) or page.predictor == PREDICTOR.FLOATINGPOINT
         colour = page.photometric == PHOTOMETRIC.RGB and page.sampleformat == SAMPLEFORMAT.UINT
         return packed and colour and self._bits == 16 and not in_planes
+
+
+def _every_page(tiff: tifffile.TiffFile) -> Iterator[tifffile.TiffPage]:
+    """Yield each page once. tifffile would follow a chain of pages that leads back into itself for ever."""
+    offsets = set()
+    for page in tiff.pages:
+        if page.offset in offsets:
+            return
+        offsets.add(page.offset)
+        yield page.aspage()
+
+
+def _has_layout_of(page: Page, first: tifffile.TiffPage) -> bool:
+    layout = layout_of(page)
+    return (layout.shaped, layout.dtype) == (first.shaped, first.dtype)
 
 
 def _declared_stack(tiff: tifffile.TiffFile) -> tifffile.TiffPageSeries | None:

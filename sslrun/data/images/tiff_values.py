@@ -18,7 +18,7 @@ OUR_SOFTWARE = "sslrun"
 
 def page_values(stored: Stored, page: Page, box: Region) -> np.ndarray:
     """Return all samples of the box as they are stored, [height, width, samples]."""
-    layout = _layout(page)
+    layout = layout_of(page)
     planes, _, height, width, samples = layout.shaped
     if layout.is_final and _segments_are_joined(page):
         assert layout.dtype is not None
@@ -46,7 +46,7 @@ def used_bits(page: tifffile.TiffPage) -> int:
     return page.bitspersample if isinstance(page.bitspersample, int) else 8
 
 
-def _layout(page: Page) -> tifffile.TiffPage:
+def layout_of(page: Page) -> tifffile.TiffPage:
     """Return the page whose tags describe this one. Of a stack's later pages, tifffile reads only the offsets."""
     assert page.keyframe is not None
     return page.keyframe
@@ -59,7 +59,7 @@ def _segments_are_joined(page: Page) -> bool:
 
 
 def _from_segments(stored: Stored, page: Page, box: Region) -> np.ndarray:
-    layout = _layout(page)
+    layout = layout_of(page)
     planes, _, all_rows, all_columns, samples = layout.shaped
     top, left, height, width = box
     tall = layout.tilelength if layout.is_tiled else layout.rowsperstrip
@@ -92,7 +92,7 @@ def _decoded(stored: Stored, page: Page, index: int) -> np.ndarray | None:
     data = stored.read(offset, count)
     if len(data) < count:
         raise ValueError("the file is cut short")
-    layout = _layout(page)
+    layout = layout_of(page)
     return layout.decode(data, index, jpegtables=page.jpegtables, jpegheader=layout.jpegheader)[0]
 
 
