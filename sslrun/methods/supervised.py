@@ -1,4 +1,3 @@
-import dataclasses
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -10,7 +9,7 @@ from sslrun.data.views.config import ViewsConfig
 from sslrun.errors import UserError
 from sslrun.methods.base import Method, Outputs, encode_views
 from sslrun.methods.config import MethodConfig
-from sslrun.methods.parts.mixing import mix, partners
+from sslrun.methods.parts.mixing import mixed_batch
 from sslrun.models.backbone import Backbone
 from sslrun.schedules import Progress
 from sslrun.settings import setting
@@ -81,9 +80,7 @@ class Supervised(Method):
     def before_step(self, batch: Batch) -> Batch:
         if not (self.config.mixup_alpha or self.config.cutmix_alpha):
             return batch
-        mixed, shares = mix(batch.views[0], batch.keys, self.config.mixup_alpha, self.config.cutmix_alpha)
-        extras = {"own_shares": shares, "partner_labels": partners(batch.labels)}
-        return dataclasses.replace(batch, views=[mixed], extras=batch.extras | extras)
+        return mixed_batch(batch, self.config.mixup_alpha, self.config.cutmix_alpha)
 
     def encode(self, batch: Batch) -> Outputs:
         features = encode_views(self.backbone, batch)[0]

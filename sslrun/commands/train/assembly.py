@@ -51,6 +51,7 @@ def assemble(plan: Plan, precision: Precision, cores: int, resumed: bool = False
             readers = open_cache(config, encoder, loaders)
     learner = build_learner(config, precision, resumed, plan.teacher)
     diagnostics = build_diagnostics(config, plan.patches, learner, *loaders)
+    diagnostics.judge.caveat = plan.splits.overlap.caveat
     if encoder:
         diagnostics.teacher_scores = teacher_scores(plan, encoder, readers, diagnostics)
         diagnostics.judge.has_teacher = True

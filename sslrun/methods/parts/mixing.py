@@ -3,11 +3,14 @@
 Sample i of a global batch of n is mixed with sample n - 1 - i, on whichever rank that is.
 """
 
+import dataclasses
+
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sslrun.data.batch import Batch
 from sslrun.data.views.erasing import box_masks
 from sslrun.data.views.noise import keyed_beta
 from sslrun.runtime import comm
@@ -47,13 +50,18 @@ def draw_mixes(keys: np.ndarray, side: int, mixup_alpha: float, cutmix_alpha: fl
     return np.where(cuts, 1.0, shares), np.hstack([starts, ends - starts])
 
 
-def mix(views: Tensor, keys: np.ndarray, mixup_alpha: float, cutmix_alpha: float) -> tuple[Tensor, Tensor]:
-    """Return the views mixed with their `partners`, and the share [n] of each that is its own."""
+def mixed_batch(batch: Batch, mixup_alpha: float, cutmix_alpha: float) -> Batch:
+    """Return a batch of one view with each image mixed with its partner. All ranks call this together.
+
+    Its extras gain `own_shares`, the share of each image that is its own, and `partner_labels`.
+    """
+    (views,) = batch.views
     side = views.shape[-1]
-    weights, boxes = draw_mixes(keys, side, mixup_alpha, cutmix_alpha)
+    weights, boxes = draw_mixes(batch.keys, side, mixup_alpha, cutmix_alpha)
     shares = weights - boxes[:, 2] * boxes[:, 3] / side**2
     # The channels lie last in memory, and so travel without a copy.
     others = partners(views.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
     own_weights = send(weights, views.device, views.dtype)[:, None, None, None] * ~box_masks(boxes, views)
     mixed = torch.lerp(others, views, own_weights).contiguous(memory_format=torch.channels_last)
-    return mixed, send(shares, views.device, views.dtype)
+    extras = {"own_shares": send(shares, views.device, views.dtype), "partner_labels": partners(batch.labels)}
+    return dataclasses.replace(batch, views=[mixed], extras=batch.extras | extras)
