@@ -27,7 +27,8 @@ _SOURCES_OF_KEY = {
     "download": ("torchvision",),
 }
 _SOURCES_OF_KEY_WITHOUT_VAL_PATH = {
-    **dict.fromkeys(("root", "val_root", "val_labels", "encoding"), ("filelist", "catalog")),
+    **dict.fromkeys(("root", "val_root", "val_labels"), ("filelist", "catalog")),
+    "encoding": ("filelist", "catalog", "zip"),
     **dict.fromkeys(("label_separator", "split_column"), ("filelist", "catalog")),
     **dict.fromkeys(("image_column", "val_label_column"), ("filelist", "catalog", "parquet", "zip")),
     "label_column": ("filelist", "catalog", "parquet", "zip", "shards"),

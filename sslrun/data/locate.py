@@ -9,14 +9,21 @@ from sslrun.data.index.cache import cached_index
 from sslrun.data.index.index import Index
 from sslrun.data.index.indexed_source import FileSource, ShardSource
 from sslrun.data.source import Source
+from sslrun.data.sources.archive_files import Wanted, find_archives, kind_of_archives
 from sslrun.data.sources.filelist import index_list, list_root
 from sslrun.data.sources.folder import index_folder
 from sslrun.data.sources.packed import INDEX_FILE, packed_split, read_pack_index
+from sslrun.data.sources.parquet.indexing import index_parquet
+from sslrun.data.sources.parquet.source import ParquetSource
 from sslrun.data.sources.shards import find_shards, index_shards, shards_root
 from sslrun.data.sources.vissl_catalog import Entry, catalog_entries
+from sslrun.data.sources.zip.indexing import index_zip
+from sslrun.data.sources.zip.source import ZipSource
 from sslrun.settings import frozen_copy
 
 _CONTAINER_OF_KIND = {"shards": "tar", "packed": "tar", "zip": "zip", "parquet": "parquet"}
+_INDEXERS_OF_SPLITS = {"parquet": index_parquet, "zip": index_zip}
+"""These kinds may hold the validation images too."""
 _KEYS_OF_A_READING = (
     *("root", "encoding", "exclude", "split", "split_column"),
     *("image_column", "label_column", "label_separator"),
@@ -52,8 +59,13 @@ class Location(NamedTuple):
             return read_pack_index(self.path, self.key)
         config = self.own_keys(config)
         shards = find_shards(self.path, self.key) if self.kind == "shards" else []
+        if self.kind in _INDEXERS_OF_SPLITS:
+            shards = find_archives(self.path, self.key, self.kind)
 
         def build(watched: list[str]) -> Index:
+            if self.kind in _INDEXERS_OF_SPLITS:
+                wanted = Wanted(self.key, config.split, self.is_validation)
+                return _INDEXERS_OF_SPLITS[self.kind](shards_root(self.path), shards, wanted, config, watched)
             if self.kind == "folder":
                 return index_folder(self.path, self.key, self.min_classes, watched)
             if self.kind == "shards":
@@ -65,8 +77,9 @@ class Location(NamedTuple):
 
     def can_open(self, index: Index) -> bool:
         """A run may move between loose files and archives, and the index of one kind cannot read another."""
-        container = index.container if index.shards else None
-        return container == _CONTAINER_OF_KIND.get(self.kind)
+        if index.shards:
+            return index.container == _CONTAINER_OF_KIND.get(self.kind)
+        return self.kind not in _CONTAINER_OF_KIND or index.container == self.kind  # Parquet may list loose files.
 
     def open(self, index: Index, config: DataConfig) -> Source:
         if self.kind == "packed":
@@ -74,6 +87,11 @@ class Location(NamedTuple):
         if self.kind == "shards":
             root = shards_root(self.path)
             return ShardSource(root, index, names_root=root)
+        if self.kind == "zip":
+            return ZipSource(shards_root(self.path), index)
+        if self.kind == "parquet":
+            source = ParquetSource if index.shards else FileSource
+            return source(shards_root(self.path), index)
         if self.kind == "folder":
             return FileSource(self.path, index)
         return FileSource(list_root(self.path, self.own_keys(config)), index)
@@ -92,7 +110,10 @@ def locate(config: DataConfig) -> tuple[Location, Location | None]:
             if not val_folder:
                 return train, None
             return train, _for_validation(train._replace(path=val_folder))
-    return Location(config.name, config.path, "data.path", config.labels), None
+    train = Location(config.name, config.path, "data.path", config.labels)
+    if config.name in _INDEXERS_OF_SPLITS:
+        return train, _for_validation(train)
+    return train, None
 
 
 def locate_val_path(config: DataConfig) -> Location:
@@ -125,6 +146,9 @@ def _in_catalog(entry: Entry, role: str) -> Location:
 
 
 def _kind_of(path: str) -> str:
+    kind = kind_of_archives(path)
+    if kind:
+        return kind
     if not os.path.isdir(path):
         if paths.named_as_tar(path) or ("*" in path and not os.path.exists(path)):
             return "shards"

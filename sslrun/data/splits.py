@@ -169,8 +169,10 @@ def _open_indexed(config: DataConfig, listing: bytes | None) -> Splits:
     return splits
 
 
-def _open_val(location: Location, config: DataConfig, splits: Splits) -> Source:
+def _open_val(location: Location, config: DataConfig, splits: Splits) -> Source | None:
     index = read_listing(_listing(location, config))
+    if not len(index.labels):  # Only listing an archive shows whether it has a validation split.
+        return None
     splits.warnings += index.warnings
     return location.open(index, config)
 

@@ -1,0 +1,53 @@
+"""Turns the cells of a Parquet column into labels."""
+
+from typing import Any
+
+from sslrun.data.index.labels import Labels
+from sslrun.data.source import Labelling
+
+
+class CellLabels:
+    """A cell is empty, a number, a text, a list of those, or a list with a 0 or a 1 for each class."""
+
+    def __init__(self) -> None:
+        self._labels = Labels()
+        self._classes: dict[str, None] = {}
+        self._names: list[str] | None = None
+        self._has_flags: bool | None = None
+
+    def expect(self, names: list[str] | None, cells: list[Any]) -> None:
+        """Prepare for the cells of a row group. A file that names no classes has those of the file before it."""
+        self._names = names or self._names
+        self._classes.update(dict.fromkeys(self._names or ()))
+        lists = [cell for cell in cells if isinstance(cell, list)]
+        if self._has_flags is None and lists:
+            self._has_flags = self._names is None and _are_flags(lists)
+
+    def add(self, cell: Any) -> None:
+        """Add an image's labels, or raise ValueError for a number that has no name."""
+        if not isinstance(cell, list):
+            self._labels.add(self._text(cell))
+        elif self._has_flags:
+            self._labels.add_several(str(number) for number, flag in enumerate(cell) if flag == 1)
+        else:
+            self._labels.add_several(map(self._text, cell))
+
+    def labelling(self) -> Labelling:
+        if self._classes:
+            return self._labels.by_list(list(self._classes))
+        return self._labels.by_value()
+
+    def _text(self, value: Any) -> str:
+        if value is None:
+            return ""
+        if self._names is None or not isinstance(value, int):
+            return str(value)
+        if value >= len(self._names):
+            raise ValueError(f"it has the label {value}, but names only {len(self._names)} classes")
+        # The hub's test splits hide their labels behind -1.
+        return self._names[value] if value >= 0 else ""
+
+
+def _are_flags(lists: list[list[Any]]) -> bool:
+    lengths = set(map(len, lists))
+    return len(lengths) == 1 and min(lengths) >= 2 and all(value in (0, 1) for cell in lists for value in cell)

@@ -1,0 +1,1 @@
+"""Reads images at random from zip archives, without unpacking them."""
