@@ -1,7 +1,6 @@
 """`sslrun COMMAND`. It imports a command only when called, so that help comes at once."""
 
 import importlib
-import os
 import signal
 import sys
 import time
@@ -11,6 +10,7 @@ from sslrun.errors import UserError, did_you_mean
 from sslrun.launch.environment import found_place
 from sslrun.launch.failure import describe
 from sslrun.runtime.processes import control
+from sslrun.runtime.streams import forgiving_streams
 
 COMMANDS = {
     "train": "pretrain, or continue the run in run.dir",
@@ -42,7 +42,11 @@ _TIME_FOR_FIRST_RANK_S = 10
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    with forgiving_streams():
+        return _run(sys.argv[1:] if arguments is None else arguments)
+
+
+def _run(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
         print(USAGE.format(commands="\n".join(f"  {name:10}{job}" for name, job in COMMANDS.items())), end="")
         return 0 if arguments else 2
@@ -61,9 +65,6 @@ def main(arguments: list[str] | None = None) -> int:
         importlib.import_module(f"sslrun.apps.{arguments[0]}").main(arguments[1:])
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 1
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again on exit.
         return 1
     except Exception as error:
         failure = describe(error)

@@ -1,10 +1,9 @@
 """`sslrun pack`."""
 
-import shlex
-
 from sslrun.commands.pack import command
 from sslrun.config.command_line import App
 from sslrun.config.compose import Composed
+from sslrun.config.quoting import shell_override
 from sslrun.launch.environment import is_first_process
 from sslrun.monitor.console import logging_to_console
 
@@ -17,7 +16,7 @@ def job(composed: Composed) -> None:
         pack = command.run(config)
     if pack.skipped:
         print(f"The unreadable images are listed in {str(pack.skipped)!r}.")
-    print(f"Train on it with data=packed data.path={shlex.quote(str(pack.folder))}")
+    print(f"Train on it with data=packed {shell_override('data.path', pack.folder)}")
 
 
 main = App("pack", job, command.DEFAULTS)

@@ -1,96 +1,195 @@
-"""Kills a run with SIGKILL again and again, and compares its end with that of an unbroken run."""
+"""Kills `train`, `pack`, `export` and `embed` again and again, and repeats them.
+
+What they leave in the end must equal what an unbroken command leaves, without any further file.
+"""
 
 import argparse
-import contextlib
+import collections
+import gc
+import hashlib
+import importlib
 import json
-import os
 import random
+import shutil
 import signal
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from sslrun.checkpoint.manifest import newest_manifest
-from sslrun.run_folder import RunFolder
+import numpy as np
+from PIL import Image
 
-SETTING = ["model.width=8", "train.batch_size=24", "train.log_every=1", "checkpoint.every_steps=3", "data.workers=1"]
-VALIDATION = ["eval.every_steps=20", "eval.bank_size=256"]
-MOMENTS = ("training", "saving", "training", "starting")
-STEPS_A_KILL = 10
-"""More than a run gets through before each kill, so that it cannot finish early."""
+from sslrun.config.compose import compose, composing
+from sslrun.engines.config import ENGINES
+from sslrun.monitor.history import read_rows
+from tools import interrupting
+from tools.interrupting import Ending, Kill
+
+TRAINING = [
+    *("model.width=4", "loss.hidden_dim=16", "loss.output_dim=8", "data.size=16", "data.cache_mb=0"),
+    *("train.batch_size=12", "train.log_every=1", "checkpoint.every_steps=3", "eval.every_steps=10"),
+    *("data.workers=1", "distributed.nproc=2", "train.precision=fp32"),
+]
+NETWORK = ["model=resnet18", "data.size=16"]
+PRELOADED = [
+    *("torch._dynamo", "torchvision", "sslrun.engines.fsdp", "sslrun.launch.start", "sslrun.models.resnet"),
+    *("sslrun.commands.train.rank", "sslrun.commands.embed.rank", "sslrun.commands.pack.write"),
+    *("sslrun.weights.export", "sslrun.apps.train", "sslrun.apps.pack", "sslrun.apps.export", "sslrun.apps.embed"),
+]
+"""The commands are forks, which find these imported. That is most of what a start costs."""
+VICTIMS = ("the command", "a child", "a grandchild", "every process")
 
 
-def start(folder: Path, overrides: list[str]) -> subprocess.Popen:
-    command = [sys.executable, "-m", "sslrun", "train", *SETTING, *VALIDATION, *overrides, f"run.dir={folder}"]
-    return subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True
+class Trial:
+    """One command, which writes below `out`. `result` reads what must not depend on kills."""
+
+    def __init__(self, arguments: list[str], out: Path, result: Callable[[Path], dict], chance: random.Random) -> None:
+        self._arguments = arguments
+        self._out = out
+        self._result = result
+        self._chance = chance
+        self._temporary = out.with_name("temporary")
+        self._temporary.mkdir(exist_ok=True)
+        out.mkdir()
+        unbroken = self._run()
+        self._require_success(unbroken)
+        self._changes = unbroken.changes
+        self._expected = self._take_result()
+
+    def kill_and_repeat(self, kills: int, share: float) -> collections.Counter[str]:
+        """Kill the command within this share of its changes to files. Whenever it gets through, check and restart."""
+        counts: collections.Counter[str] = collections.Counter()
+        done = 0
+        while done < kills:
+            ending = self._run(self._draw(share))
+            if ending.kill:
+                done += 1
+                counts[ending.kill.number.name] += 1
+                print(f"{self._arguments[0]} {done}: {ending.kill}; status {ending.status}", flush=True)
+            if ending.kill and (done == kills or share == 1):
+                ending = self._run()
+            if not ending.kill:
+                self._require_success(ending)
+                self._compare()
+                counts["compared"] += 1
+        return counts
+
+    def _draw(self, share: float) -> Kill:
+        chance = self._chance
+        change = chance.randint(1, round(share * self._changes))
+        delay_s = chance.choice([0, chance.uniform(0.001, 0.1)])
+        if chance.random() < 0.2:
+            number = chance.choice([signal.SIGTERM, signal.SIGINT])
+            return Kill(change, delay_s, number, chance.choice(["the command", "every process"]))
+        return Kill(change, delay_s, signal.SIGKILL, chance.choice(VICTIMS))
+
+    def _run(self, kill: Kill | None = None) -> Ending:
+        ending = interrupting.run(self._arguments, self._temporary, kill, self._chance)
+        if "Traceback" in ending.output:
+            sys.exit(f"After {ending.kill}, {self._arguments[0]} showed a traceback:\n{ending.output}")
+        return ending
+
+    def _require_success(self, ending: Ending) -> None:
+        # A pack that was killed after its last change is whole, and like any other is not overwritten.
+        if ending.status and "it holds a finished pack" not in ending.output:
+            sys.exit(f"{self._arguments[0]} ended with status {ending.status}:\n{ending.output}")
+
+    def _take_result(self) -> dict[str, Any]:
+        result = self._result(self._out)
+        result |= {f"temporary/{path.name}": None for path in self._temporary.glob("sslrun*")}
+        shutil.rmtree(self._out)
+        self._out.mkdir()
+        return result
+
+    def _compare(self) -> None:
+        found = self._take_result()
+        names = found.keys() | self._expected.keys()
+        different = sorted(name for name in names if found.get(name, "absent") != self._expected.get(name, "absent"))
+        if different:
+            sys.exit(f"The killed {self._arguments[0]} differs from the unbroken one in: {', '.join(different[:20])}")
+
+
+def files(folder: Path) -> dict[str, Any]:
+    """Return the checksum of each file below the folder, and None for each folder."""
+    found: dict[str, Any] = {}
+    for path in folder.rglob("*"):
+        found[str(path.relative_to(folder))] = None
+        if path.is_file():
+            found[str(path.relative_to(folder))] = hashlib.sha256(path.read_bytes()).hexdigest()
+    return found
+
+
+def run_files(folder: Path) -> dict[str, Any]:
+    """Do as `files` for a run, with its curves in place of the files that hold times."""
+    found = {name: digest for name, digest in files(folder).items() if "tfevents" not in name}
+    found["train.log"] = None
+    found["metrics.jsonl"] = sorted(
+        (row["step"], key, value)
+        for row in read_rows(folder / "metrics.jsonl")
+        for key, value in row.items()
+        if key != "step" and not key.startswith(("speed", "memory"))
     )
+    for name in found:
+        if name.endswith("manifest.json"):  # A step that is saved for a signal has not been judged yet.
+            found[name] = json.loads((folder / name).read_bytes())["files"]
+    return found
 
 
-def wait_until(condition: Callable[[], object], process: subprocess.Popen) -> None:
-    while not condition():
-        if process.poll() is not None:
-            sys.exit(f"The run ended with status {process.returncode} before its kill:\n{process.communicate()[1]}")
-        time.sleep(0.0005)
+def write_images(folder: Path, count: int, seed: int) -> None:
+    generator = np.random.default_rng(seed)
+    for number in range(count):
+        path = folder / f"class {number % 3}" / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(generator.integers(0, 256, (4, 4, 3), np.uint8)).resize((20, 20)).save(path)
 
 
-def kill_once(folder: RunFolder, overrides: list[str], moment: str, chance: random.Random) -> str:
-    """Returns what happened."""
-    saved = (newest_manifest(folder.checkpoints) or {"step": 0})["step"]
-    target = saved + chance.randint(1, 5)
-    logged = folder.log.stat().st_size if folder.log.exists() else 0
-
-    def has_logged(text: bytes) -> bool:
-        return folder.log.exists() and text in folder.log.read_bytes()[logged:]
-
-    process = start(folder.path, overrides)
-    if moment == "starting":
-        wait_until(lambda: has_logged(b" steps of "), process)
-        time.sleep(chance.uniform(0, 0.03))
-    else:
-        wait_until(lambda: has_logged(f"step {target}/".encode()), process)
-        if moment == "saving":
-            wait_until(lambda: any(folder.checkpoints.glob(".partial-*")), process)
-        time.sleep(chance.uniform(0, 0.002 if moment == "saving" else 0.05))
-    ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    victims = {"the launcher": process.pid, "a rank": int(chance.choice(ranks)), "every process": -process.pid}
-    victim = chance.choice(list(victims))
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(victims[victim], signal.SIGKILL)
-    process.communicate()  # The pipe closes once every rank and worker is gone.
-    cut = ", in the middle of a save" if any(folder.checkpoints.glob(".*step-*")) else ""
-    return f"killed {victim} while {moment}, at step {folder.status().get('step', 0)}{cut}"
+def preload() -> None:
+    for module in PRELOADED:
+        importlib.import_module(module)
+    with composing({}):  # Hydra loads its plug-ins and its grammar on first use.
+        compose("train", ["seed=0"])
+    gc.freeze()  # Or each fork's first collection would copy all of that.
 
 
-def ending(folder: RunFolder, overrides: list[str]) -> tuple[object, object]:
-    """Runs to the end. Returns the checksums of the last checkpoint's tensors, and the curves."""
-    process = start(folder.path, overrides)
-    errors = process.communicate()[1]
-    manifest = newest_manifest(folder.checkpoints)
-    if process.returncode or manifest is None or folder.status()["state"] != "finished":
-        sys.exit(f"The run did not finish:\n{errors}")
-    rows = map(json.loads, folder.metrics.read_text().splitlines())
-    return manifest["files"], [{k: v for k, v in row.items() if not k.startswith(("speed", "memory"))} for row in rows]
-
-
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--kills", type=int, default=300, help="of train, shared among the engines")
+    parser.add_argument("--other-kills", type=int, default=20, help="of each of pack, export and embed")
+    parser.add_argument("--engines", default=",".join(ENGINES))
+    parser.add_argument("--steps", type=int, default=30, help="of each run; a multiple of 3")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("overrides", nargs="*", default=["distributed.nproc=3"])
-    args = parser.parse_args()
+    parser.add_argument("overrides", nargs="*", help="for train")
+    args = parser.parse_args(arguments)
+    preload()
     chance = random.Random(args.seed)
-    overrides = [f"train.steps={STEPS_A_KILL * args.kills + 10}", *args.overrides]
-    with tempfile.TemporaryDirectory() as scratch:
-        whole, broken = RunFolder(Path(scratch) / "whole"), RunFolder(Path(scratch) / "broken")
-        for kill in range(args.kills):
-            print(f"{kill + 1}: {kill_once(broken, overrides, MOMENTS[kill % len(MOMENTS)], chance)}", flush=True)
-        if ending(broken, overrides) != ending(whole, overrides):
-            sys.exit("The killed run differs from the unbroken one.")
-    print(f"After {args.kills} kills, the weights, the optimizer and the curves are identical.")
+    engines = args.engines.split(",")
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        write_images(scratch / "train", 60, seed=0)
+        write_images(scratch / "val", 15, seed=1)
+        data = ["data=folder", f"data.path={scratch / 'train'}", f"data.val_path={scratch / 'val'}"]
+        summary = []
+        for place, engine in enumerate(engines):
+            kills = len(range(place, args.kills, len(engines)))
+            if kills:
+                command = ["train", *data, *TRAINING, f"train.steps={args.steps}", f"distributed={engine}"]
+                command += [*args.overrides, f"run.dir={scratch / engine}"]
+                # A run takes several kills on its way.
+                counts = Trial(command, scratch / engine, run_files, chance).kill_and_repeat(kills, share=0.3)
+                summary.append(f"train with {engine}: {dict(counts)}")
+        others = {
+            "pack": [*data, "data.workers=1", f"out={scratch / 'pack' / 'images'}"],
+            "export": [*NETWORK, f"out={scratch / 'export' / 'backbone.safetensors'}"],
+            "embed": [*NETWORK, *data, "data.workers=1", f"out={scratch / 'embed' / 'features.npz'}"],
+        }
+        for other, keys in others.items():
+            if args.other_kills:
+                counts = Trial([other, *keys], scratch / other, files, chance).kill_and_repeat(args.other_kills, 1)
+                summary.append(f"{other}: {dict(counts)}")
+    print(*summary, sep="\n")
+    print(f"After {args.kills + len(others) * args.other_kills} kills, all results are identical, without litter.")
 
 
 if __name__ == "__main__":

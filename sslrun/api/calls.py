@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from sslrun.api.request import Request, checked_overrides, dotted_keys
 from sslrun.api.supervise import HeldSignals, run_in_child
 from sslrun.commands.train.command import Run
+from sslrun.runtime.scratch import temporary_folder
 
 _JOB_NUMBERS = itertools.count()
 
@@ -49,6 +49,6 @@ def _result_of(
     job_number = 0
     if command != "export":  # It needs no other rank, so a script may call it on one rank alone.
         job_number = next(_JOB_NUMBERS)
-    with HeldSignals() as signals, tempfile.TemporaryDirectory(prefix="sslrun-") as scratch:
-        request = Request(command, checked, keys, dataset, val_dataset, Path(scratch), job_number)
+    with HeldSignals() as signals, temporary_folder() as scratch:
+        request = Request(command, checked, keys, dataset, val_dataset, scratch, job_number)
         yield run_in_child(request, signals)

@@ -50,7 +50,10 @@ def dotted_keys(config: object) -> dict[str, Any]:
         return {}
     if not isinstance(config, Mapping):
         raise UserError(f'config= is a {type(config).__name__}.\nPass a dict, such as {{"train": {{"epochs": 10}}}}.')
-    return dict(_flattened(config, prefix=""))
+    try:
+        return dict(_flattened(config, prefix=""))
+    except RecursionError:
+        raise UserError("config= contains itself, or is nested without end.\nPass plain keys and values.") from None
 
 
 def _flattened(node: Mapping, prefix: str) -> Iterator[tuple[str, Any]]:

@@ -34,10 +34,15 @@ def folder_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def step_of(folder: Path) -> int:
+    """Return the step in the name of a checkpoint's folder."""
+    return int(folder.name.removeprefix("step-"))
+
+
 def checkpoint_folders(parent: Path) -> list[Path]:
     """Return the folders in `parent` that are named like checkpoints, the newest first."""
     folders = [path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(folders, key=lambda path: -int(path.name.removeprefix("step-")))
+    return sorted(folders, key=step_of, reverse=True)
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -58,7 +63,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = json.loads((folder / FILE_NAME).read_bytes())
         version = int(manifest["format"])
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, RecursionError):
         raise Damaged(f"its {FILE_NAME} is missing or unreadable") from None
     if version > FORMAT:
         raise UserError(

@@ -6,6 +6,7 @@ import json
 import logging
 import shutil
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from sslrun.checkpoint.manifest import (
     newest_manifest,
     read_manifest,
     read_newest,
+    step_of,
     write_manifest,
 )
 from sslrun.checkpoint.tensors import snapshot, verify_file, write_file
@@ -38,7 +40,11 @@ log = logging.getLogger(__name__)
 class CheckpointStore:
     """Reads and writes a run's checkpoints. Every rank makes the same calls, except for `due` and `poll`."""
 
-    def __init__(self, folder: Path, config: CheckpointConfig, timeout_s: float) -> None:
+    def __init__(
+        self, folder: Path, config: CheckpointConfig, timeout_s: float, on_save: Callable[[], None] = lambda: None
+    ) -> None:
+        """Rank 0 calls `on_save` whenever a checkpoint other than the best has got its name."""
+        self._on_save = on_save
         self._folder = folder
         self._config = config
         self._rank = comm.rank()
@@ -50,6 +56,8 @@ class CheckpointStore:
         self._writing: Future[None] | None = None
         self._last_save = time.monotonic()
         self.best: Score | None = None
+        self.clean_step: int | None = None
+        """While rank 0 has this set, the last checkpoint up to this step stays, and so does the best before it."""
 
     def path(self, step: int, best: bool = False) -> Path:
         if best:
@@ -96,10 +104,34 @@ class CheckpointStore:
                 log.warning(f"{path.name} is damaged: {problem}. Kept as {aside.name}; using {checkpoint.folder.name}.")
         return checkpoint
 
-    def _tidy_and_list(self) -> bytes:
+    def newest_step_up_to(self, step: int) -> int | None:
+        """Return the step of the last checkpoint that is not after this one. Rank 0 may call this alone."""
+        return max((step_of(path) for path in _up_to(self._folder, step)), default=None)
+
+    def remove_after(self, step: int) -> None:
+        """Remove the checkpoints after this step, and the best unless it is before. Only rank 0 calls this."""
+        self._remove_leftovers()
+        for parent, last_kept in ((self._folder / BEST, step - 1), (self._folder, step)):
+            for path in checkpoint_folders(parent):
+                if step_of(path) > last_kept:
+                    path.rename(path.with_name(f".removed-{path.name}"))
+        self._remove_leftovers()
+
+    def remove_surplus(self) -> None:
+        """Remove the checkpoints that were held, or whose removal a kill has prevented. Only rank 0 calls this."""
+        _remove(checkpoint_folders(self._folder)[self._config.keep :])
+        if self.best:
+            _remove([path for path in checkpoint_folders(self._folder / BEST) if step_of(path) != self.best.step])
+
+    def _remove_leftovers(self) -> None:
         for pattern in (".partial-step-*", ".removed-step-*", f"{BEST}/.removed-step-*"):
             for leftover in list(self._folder.glob(pattern)):
+                if leftover.is_symlink():
+                    leftover.unlink()
                 shutil.rmtree(leftover, ignore_errors=True)
+
+    def _tidy_and_list(self) -> bytes:
+        self._remove_leftovers()
         return " ".join(folder.name for folder in checkpoint_folders(self._folder)).encode()
 
     def _verify(self, folder: Path) -> Checkpoint:
@@ -210,11 +242,21 @@ class CheckpointStore:
                 _remove([target])
         partial.rename(target)
         flush_to_disk(target.parent)
-        kept = checkpoint_folders(target.parent)
-        if best:
-            _remove([path for path in kept if path != target])
-        else:
-            _remove(kept[self._config.keep :])
+        present = checkpoint_folders(target.parent)
+        kept = [target]
+        if not best:
+            self._on_save()
+            kept = present[: self._config.keep]
+        clean_step = self.clean_step
+        if clean_step is not None:
+            # The validation of the clean step may have lacked images, so its score does not count.
+            kept += _up_to(target.parent, clean_step - 1 if best else clean_step)[:1]
+        _remove([path for path in present if path not in kept])
+
+
+def _up_to(parent: Path, step: int) -> list[Path]:
+    """Return the checkpoints that are not after this step, the newest first."""
+    return [path for path in checkpoint_folders(parent) if step_of(path) <= step]
 
 
 def _remove(checkpoints: list[Path]) -> None:

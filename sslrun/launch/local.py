@@ -10,7 +10,6 @@ import multiprocessing.resource_tracker
 import os
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -26,6 +25,7 @@ from sslrun.launch.failure import Failure, describe, killed, tell
 from sslrun.launch.process_group import enter_group, gpu_count
 from sslrun.runtime import hardware, processes
 from sslrun.runtime.atomic_files import write_atomically
+from sslrun.runtime.scratch import temporary_folder
 
 Work = Callable[[torch.device, int], Any]
 """A rank's job, given its device and its share of the cores. Rank 0 may return anything that JSON can hold."""
@@ -44,7 +44,8 @@ class LocalRanks:
         can_fork = not gpu_count(config) or hardware.cuda_survives_fork()
         self._context: Any = multiprocessing.get_context(processes.START_METHOD if can_fork else "spawn")
         self._processes: list[multiprocessing.Process] = []
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._scratch: Path | None = None
+        self._cleanup = contextlib.ExitStack()
         self._heartbeats = self._context.RawArray("d", count)
         self._interrupts = 0
         self._last_poll = 0.0
@@ -65,7 +66,7 @@ class LocalRanks:
 
     def start(self) -> list[int | None]:
         """Start the ranks, and return their process ids."""
-        self._scratch = tempfile.TemporaryDirectory(prefix="sslrun-")
+        self._scratch = self._cleanup.enter_context(temporary_folder())
         self._refresh_heartbeats()
         with contextlib.suppress(OSError):
             sys.stdout.flush()
@@ -80,7 +81,7 @@ class LocalRanks:
             for rank in range(self.count):
                 place = Place(rank, self.count, rank, self.count)
                 work = pipes[rank][0] if spawning else self._work
-                arguments = (work, place, self._config, Path(self._scratch.name), self._heartbeats, os.getpid())
+                arguments = (work, place, self._config, self._scratch, self._heartbeats, os.getpid())
                 process = self._context.Process(target=_rank_main, args=arguments)
                 process.start()
                 # Only now, since killing a process that failed to start would hide the cause.
@@ -127,12 +128,12 @@ class LocalRanks:
         self._processes = []
         if self._scratch is not None:
             with contextlib.suppress(FileNotFoundError):
-                self.result = json.loads(Path(self._scratch.name, _RESULT_FILE).read_bytes())
-            self._scratch.cleanup()
+                self.result = json.loads((self._scratch / _RESULT_FILE).read_bytes())
+            self._cleanup.close()
 
     def _cause(self) -> Failure:
         assert self._scratch is not None
-        failures = [Failure(**json.loads(path.read_text())) for path in Path(self._scratch.name).glob("*.json")]
+        failures = [Failure(**json.loads(path.read_text())) for path in self._scratch.glob("*.json")]
         if all(failure.secondary for failure in failures):
             time.sleep(0.2)  # A dying rank closes its connections before it has an exit code.
             for rank, process in enumerate(self._processes):

@@ -12,6 +12,7 @@ from sslrun.launch.external import run_external_rank
 from sslrun.launch.failure import Failure
 from sslrun.launch.local import LocalRanks, Work
 from sslrun.launch.process_group import gpu_count, require_a_gpu_each
+from sslrun.runtime import hardware
 
 
 def run_on_ranks(work: Work, config: DistributedConfig, saves: bool = False) -> Any:
@@ -37,6 +38,7 @@ def prepare_local_ranks(config: DistributedConfig) -> int:
     require_a_gpu_each(count, gpus)
     # OpenMP's threads do not survive a fork, so the launcher must start none.
     torch.set_num_threads(1)
+    hardware.raise_open_file_limit()
     return count
 
 

@@ -17,10 +17,15 @@ def read_rows(path: Path) -> Iterator[dict[str, float]]:
 
 def _parse(lines: Iterable[bytes]) -> Iterator[dict[str, float]]:
     for line in lines:
-        with contextlib.suppress(ValueError):  # A kill can cut the last line.
+        with contextlib.suppress(ValueError, RecursionError):  # A kill can cut the last line.
             row = json.loads(line)
-            if isinstance(row, dict) and isinstance(row.get("step"), int):
+            is_row = isinstance(row, dict) and isinstance(row.get("step"), int)
+            if is_row and all(isinstance(value, int | float) for value in row.values()):
                 yield row
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, float]]) -> None:
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def last_values(path: Path) -> dict[str, float]:
@@ -50,7 +55,7 @@ class History:
     def __init__(self, path: Path, first_new_step: int) -> None:
         """Open the file, and drop the rows from `first_new_step` on, since those steps will run again."""
         self.rows = [row for row in read_rows(path) if row["step"] < first_new_step]
-        write_atomically(path, "".join(json.dumps(row) + "\n" for row in self.rows))
+        write_rows(path, self.rows)
         self._file = open(path, "a", buffering=1)  # noqa: SIM115
 
     def append(self, step: int, values: dict[str, float]) -> None:

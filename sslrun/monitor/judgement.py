@@ -73,5 +73,5 @@ def read_judgements(path: Path, last_step: int) -> list[Judgement]:
         content = json.loads(path.read_bytes())
         judgements = [Judgement.of(stored) for stored in [*content["earlier"], content]]
         return [judgement for judgement in judgements if judgement.step <= last_step]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return []

@@ -68,10 +68,18 @@ def write_projector(logdir: Path, sample: Sample, step: int) -> None:
     entry.metadata_path = f"{place}/labels.tsv"
     entry.sprite.image_path = f"{place}/sprite.png"
     entry.sprite.single_image_dim.extend(sample.thumbnails.shape[2:])
-    if step and path.exists():
-        earlier = text_format.Parse(path.read_text(), ProjectorConfig()).embeddings
+    if step:
+        earlier = _read_config(path).embeddings
         config.embeddings.extend(other for other in earlier if other.tensor_name == "untrained")
     write_atomically(path, text_format.MessageToString(config))
+
+
+def _read_config(path: Path) -> ProjectorConfig:
+    """Return the projector's config, which is empty if the file is missing or damaged."""
+    try:
+        return text_format.Parse(path.read_text(), ProjectorConfig())
+    except (FileNotFoundError, ValueError, text_format.ParseError):
+        return ProjectorConfig()
 
 
 def _write_sample(folder: Path, sample: Sample) -> None:

@@ -1,6 +1,7 @@
 """Writes a run's curves, pictures, config and hyperparameters for TensorBoard."""
 
 import textwrap
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,16 @@ def plain_value(value: Any) -> bool | int | float | str:
     return printable(str(value))
 
 
+def _unless_of_the_writer(failure: threading.ExceptHookArgs) -> None:
+    """Show a thread's error. That of TensorBoard's writer is raised again by the next call, and reported then."""
+    if not type(failure.thread).__module__.startswith("tensorboard."):
+        threading.__excepthook__(failure)
+
+
 class TensorBoardWriter:
     def __init__(self, logdir: Path, first_step: int) -> None:
         """Open a new event file. TensorBoard drops what earlier ones hold from `first_step` on."""
+        threading.excepthook = _unless_of_the_writer
         self._writer = SummaryWriter(str(logdir), purge_step=first_step, flush_secs=20)
 
     def add_config(self, text: str, step: int) -> None:

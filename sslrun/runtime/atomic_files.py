@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import glob
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sslrun.errors import UserError
+from sslrun.runtime.locks import NoLocks, Taken, open_locked
 
 _SHARED_FOLDER_PATIENCE_S = 70
 """NFS may remember for a minute that a name was missing."""
@@ -62,16 +65,49 @@ def open_atomically(path: Path, flush: bool = True) -> Iterator[BinaryIO]:
 
     Only with `flush` does that hold after a power cut too.
     """
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial, descriptor = _open_partial(path)
     try:
-        with open(partial, "wb") as file:
+        os.ftruncate(descriptor, 0)
+        with open(descriptor, "wb", closefd=False) as file:
             yield file
         if flush:
             flush_to_disk(partial)
         partial.replace(path)
-    finally:
+    except BaseException as error:
+        # A signal may have come after the renaming, when the name is free for the next writer.
         with contextlib.suppress(OSError):
-            partial.unlink()
+            if os.path.samestat(partial.stat(), os.fstat(descriptor)):
+                partial.unlink()
+        if isinstance(error, OSError) and error.errno and error.filename is None:
+            error.filename = str(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def _open_partial(path: Path) -> tuple[Path, int]:
+    """Return the file in which the new content is prepared, and its descriptor.
+
+    It has a fixed name, so the next write uses up what a killed one has left. Only a writer that cannot have that
+    file to itself takes another.
+    """
+    partial = path.with_name(f".{path.name}.new")
+    try:
+        return partial, open_locked(partial, patience_s=0)
+    except NoLocks:
+        partial.unlink(missing_ok=True)
+    except (Taken, PermissionError):
+        pass
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    return partial, os.open(partial, os.O_WRONLY | os.O_CREAT, 0o666)
+
+
+def remove_partials(path: Path) -> None:
+    """Remove what killed writers of this file have left. The caller knows that no other process is writing it."""
+    for partial in list(path.parent.glob(f".{glob.escape(path.name)}.*")):
+        if re.fullmatch(r"\.(new|\d+)", partial.suffix):
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
 
 def write_atomically(path: Path, content: str | bytes, flush: bool = True) -> None:

@@ -5,7 +5,10 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
+
+from sslrun.errors import RunError
 
 _HANGUP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # Ignored under nohup.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, *_HANGUP)
@@ -61,3 +64,32 @@ class Control:
 
 control = Control()
 """Signals belong to the process, so there is one."""
+
+
+class _Stopped(BaseException):
+    """No library takes this for an error of its own."""
+
+
+@contextlib.contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """Turn a signal that would end the process into a RunError, so that the block removes its unfinished files."""
+
+    def stop(number: int, frame: object) -> None:
+        for other in signals:
+            signal.signal(other, signal.SIG_IGN)  # A second one must not cut the removal short.
+        control.signal = number
+        raise _Stopped
+
+    signals: tuple[signal.Signals, ...] = ()
+    if threading.current_thread() is threading.main_thread():  # No other may handle signals.
+        signals = (signal.SIGTERM, signal.SIGINT, *_HANGUP)
+    before = {number: signal.getsignal(number) for number in signals}
+    try:
+        for number in signals:
+            signal.signal(number, stop)
+        yield
+    except _Stopped:
+        raise RunError(f"Stopped by {signal.Signals(control.signal).name}. The same command starts again.") from None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sslrun.checkpoint.best import BestRule, Score
+from sslrun.checkpoint.outage import MissingImages, Outage
 from sslrun.checkpoint.store import CheckpointStore
 from sslrun.data.batch import Batch
 from sslrun.data.loading.loader import Loader
@@ -28,7 +29,9 @@ from sslrun.runtime.processes import control
 from sslrun.runtime.rank_sync import agree_later, agree_now
 from sslrun.schedules import Progress
 from sslrun.training.config import TrainConfig
+from sslrun.training.epochs import begin_epoch
 from sslrun.training.learner import Learner, StepResult
+from sslrun.training.outage_watch import OutageWatch
 
 _EXAMPLE_IMAGES = 8
 
@@ -61,6 +64,7 @@ class Trainer:
     diagnostics: Diagnostics
     monitor: SilentMonitor
     skipped: SkippedImages
+    missing: MissingImages
     traces: Path
     """The folder for the profiler's traces."""
 
@@ -74,10 +78,14 @@ class Trainer:
         self.saved_step = self.progress.step
         self._loss: Tensor | None = None
         self._data_error: UserError | None = None
+        self._outages = OutageWatch(self.skipped, self.missing, self.checkpoints)
         self._speed = Speedometer(self.learner.engine.precision.device)
 
     def run(self) -> str | None:
-        """Train to the end of the schedule, or return the reason for stopping earlier."""
+        """Train to the end of the schedule, or return the reason for stopping earlier.
+
+        Raise `Outage` if images that were replaced are back, so that the steps since must be taken again.
+        """
         reason = None
         try:
             # A run that stopped during a validation, or before it had saved the best, makes up for it.
@@ -88,15 +96,18 @@ class Trainer:
             else:
                 self._validate_if_due()
             self._train()
+            self._outages.look(self.progress)
         except _Stop as stop:
             reason = str(stop)
-        except RunError:
+        except (RunError, Outage):
             self.checkpoints.wait()
             raise
         self._save()
         self.checkpoints.wait()
         if self._data_error:
             raise self._data_error
+        if reason is None:
+            self._outages.finish()
         return reason
 
     def _train(self) -> None:
@@ -107,13 +118,17 @@ class Trainer:
         batches = self.loader.augmented(self.sampler, steps, replace=True, total_steps=total)
         with contextlib.closing(batches), contextlib.closing(tracer):
             for step in steps:
+                if step % self.progress.steps_per_epoch == 0:
+                    with self._speed.paused():
+                        begin_epoch(self.learner, self.loader, self.sampler, self.config, self.progress, self._agree)
                 with tracer.step(step):
                     stop_signal, flags = self._step(batches, is_first=step == first)
                 if tracer.complete:
                     with self._speed.paused():
                         self.monitor.record(step + 1, tracer.close())
-                self._stop_if_needed(stop_signal, flags.unreadable, may_stop=step + 1 < total)
+                self._stop_if_needed(stop_signal, flags.unreadable, may_stop=step + 1 < total, clean_step=step)
                 if flags.save:
+                    self._outages.look(self.progress)
                     self._save()
                 self._validate_if_due()
                 if flags.alarm_may_stop and step + 1 < total and self.diagnostics.alarm_rings():
@@ -158,13 +173,16 @@ class Trainer:
     def _agree(self, may_stop: bool = True) -> None:
         """Ask all ranks whether to stop and wait for the answer, as is done outside the steps."""
         agreement = agree_now(self.skipped.pending)
-        self._stop_if_needed(agreement.stop_signal, agreement.flags[0], may_stop)
+        self._stop_if_needed(agreement.stop_signal, agreement.flags[0], may_stop, clean_step=self.progress.step)
 
-    def _stop_if_needed(self, stop_signal: str | None, unreadable: int, may_stop: bool) -> None:
-        """Raise `_Stop` after a signal, or once too many images are unreadable."""
+    def _stop_if_needed(self, stop_signal: str | None, unreadable: int, may_stop: bool, clean_step: int) -> None:
+        """Raise `_Stop` after a signal, or once too many images are unreadable.
+
+        `clean_step` is the last step whose weights the newly unreadable images have not affected.
+        """
         self.checkpoints.poll()
         if unreadable:
-            self._data_error = self.skipped.collect()
+            self._data_error = self._outages.collect(clean_step, self.saved_step)
             if self._data_error:
                 raise _Stop
         if stop_signal and may_stop:

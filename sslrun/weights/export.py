@@ -6,7 +6,6 @@ import importlib.util
 import json
 import logging
 import os
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +21,8 @@ from sslrun.errors import RunError, UserError, brief
 from sslrun.models.config import RGB, ModelConfig
 from sslrun.models.libraries import import_timm
 from sslrun.runtime.atomic_files import flush_to_disk, nearest_existing
+from sslrun.runtime.processes import stop_signals_blocked, stopping_at_once
+from sslrun.runtime.scratch import remove_abandoned, scratch_folder
 from sslrun.weights.band_code import verify_preprocess
 from sslrun.weights.config import ExportConfig
 from sslrun.weights.export_code import equivalent_in, formats_of, library_code, onnx_code, transformers_code
@@ -65,9 +66,11 @@ def export(network: Network, config: ExportConfig) -> Exported:
         code_path = out.with_name(f"{out.name}.py")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
+        # Without a name of their own, drafts could be taken for abandoned by a node that cannot see their lock.
+        prefix = f".export-{out.name[:50]}-"
+        remove_abandoned(out.parent, prefix)
         # Renaming needs one file system, and an existing folder may be a mount of another.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=nearest_existing(code_path.parent)) as name:
-            drafts = Path(name)
+        with stopping_at_once(), scratch_folder(nearest_existing(code_path.parent), prefix) as drafts:
             draft = drafts if config.is_folder else drafts / out.name
             written = _write(network, kind, draft)
             difference = _verify(network, written.code_for(draft))
@@ -106,8 +109,9 @@ def _publish(drafts: Path, sidecar: Path, folder: Path) -> None:
             path.chmod(mode)
         flush_to_disk(path)
     folder.mkdir(exist_ok=True)
-    for path in paths:
-        path.replace(folder / path.name)
+    with stop_signals_blocked():
+        for path in paths:
+            path.replace(folder / path.name)
 
 
 def _format(network: Network, config: ExportConfig) -> str:

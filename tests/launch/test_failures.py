@@ -14,7 +14,6 @@ from sslrun.diagnostics.validation import Validator
 from sslrun.runtime import comm, processes
 from sslrun.training.learner import Learner
 from tests.support.commands import (
-    ROOT,
     TINY,
     Command,
     checkpoints,
@@ -27,6 +26,7 @@ from tests.support.commands import (
 )
 from tests.support.faults import at_step, listening_addresses, send_self
 from tests.support.ranks import wait_for
+from tools.kill_test import main
 
 
 @pytest.fixture
@@ -151,7 +151,15 @@ def test_a_killed_rank_is_named(endless):
     os.kill(endless.ranks()[1], signal.SIGKILL)
     output = endless.wait(1)
     assert "Rank 1 was killed by SIGKILL" in output and "Traceback" not in output
-    assert status_of("run")["state"] == "failed"
+    assert status_of("run")["state"] == "failed" and "Rank 1 was killed by SIGKILL" in status_of("run")["reason"]
+
+
+def test_a_killed_worker_is_named(endless):
+    worker = next(pid for pid, parent in endless.family().items() if parent == endless.ranks()[1])
+    os.kill(worker, signal.SIGKILL)
+    output = endless.wait(1)
+    assert "Traceback" not in output and not Path("run/skipped.tsv").exists()
+    assert "A loader worker of rank 1 was killed by SIGKILL" in output and "loader worker" in status_of("run")["reason"]
 
 
 @pytest.mark.parametrize("rank", [0, 2, None])
@@ -204,7 +212,9 @@ def test_spawned_ranks_equal_forked_ones(images):
 
 
 @pytest.mark.slow
-def test_random_kills_leave_the_result_identical():
-    command = [sys.executable, "-m", "tools.kill_test", "--kills=4", "distributed=sharded_ddp", "distributed.nproc=2"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "are identical" in result.stdout, result.stdout + result.stderr
+def test_random_kills_leave_the_results_identical():
+    def kill_test():
+        main(["--kills=4", "--other-kills=1", "--engines=sharded_ddp", "--steps=12"])
+        sys.exit(0)
+
+    assert "After 7 kills, all results are identical" in Command(before=kill_test).wait(seconds=600)

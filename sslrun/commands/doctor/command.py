@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import shutil
 import signal
-import tempfile
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +19,7 @@ from sslrun.engines.config import DistributedConfig
 from sslrun.errors import RunError, UserError
 from sslrun.launch.environment import found_place, is_first_process
 from sslrun.launch.failure import MEMORY_ADVICE
+from sslrun.runtime.scratch import temporary_folder
 from sslrun.settings import frozen_copy
 
 DEFAULTS = {"doctor_defaults": {"doctor": defaults_of(DoctorOptions)}}
@@ -86,8 +86,8 @@ def _run_on_own_ranks(config: DoctorConfig, scratch: Path, report: Report) -> Re
 
     if config.distributed.nproc is None and not gpu_count(config.distributed):
         config = dataclasses.replace(config, distributed=dataclasses.replace(config.distributed, nproc=_CPU_RANKS))
-    with tempfile.TemporaryDirectory(prefix="sslrun-") as private:
-        report_file = Path(private) / "report.json"
+    with temporary_folder() as private:
+        report_file = private / "report.json"
         report.write(report_file)
         try:
             _run_on_ranks(config, scratch, report, report_file)

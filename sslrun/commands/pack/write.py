@@ -1,15 +1,13 @@
 """Writes a config's training and validation images as a pack."""
 
-import contextlib
 import functools
 import logging
-import os
-import shutil
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from sslrun.commands.pack.out_folder import require_empty, unfinished_pack
 from sslrun.commands.pack.shrink import stored_form
 from sslrun.commands.pack.shrink_bands import undeclared_nodata
 from sslrun.data.config import DataConfig, PackConfig
@@ -18,7 +16,9 @@ from sslrun.data.loading.unreadable import list_skipped, too_many_unreadable
 from sslrun.data.source import Source, UnreadableImage
 from sslrun.data.sources.packed import PackWriter
 from sslrun.data.splits import open_splits
-from sslrun.errors import RunError, UserError
+from sslrun.errors import RunError
+from sslrun.runtime import hardware
+from sslrun.runtime.processes import stopping_at_once
 from sslrun.settings import frozen_copy
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 def write_pack(data: DataConfig, config: PackConfig, out: Path) -> None:
     """Write the training and validation images into the folder `out`, whole or not at all."""
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-    _require_empty(out)
+    hardware.raise_open_file_limit()
+    require_empty(out)
     splits = open_splits(data, match=False)
     for warning in splits.warnings:
         log.warning(warning)
@@ -35,36 +36,15 @@ def write_pack(data: DataConfig, config: PackConfig, out: Path) -> None:
         data = frozen_copy(data, nodata=undeclared_nodata(splits.train))
         if data.nodata is not None:
             log.info(f"{data.nodata:g} marks missing data, and counts in no average.")
-    # Hidden until it is whole, so that an interrupted pack cannot be mistaken for a smaller one.
-    unfinished = out / ".unfinished"
-    existed = out.exists()
     try:
-        unfinished.mkdir(parents=True)
+        with stopping_at_once(), unfinished_pack(out) as folder:
+            for name, source in (("train", splits.train), ("val", splits.val)):
+                if source is not None:
+                    _pack_split(source, folder / name, data, config)
     except OSError as error:
-        raise UserError(f"out: cannot write to {str(out)!r}: {error.strerror}.") from None
-    try:
-        for name, source in (("train", splits.train), ("val", splits.val)):
-            if source is not None:
-                _pack_split(source, unfinished / name, data, config)
-        for entry in sorted(unfinished.iterdir(), key=lambda entry: entry.name == "train"):
-            entry.rename(out / entry.name)
-    except OSError as error:
+        if error.errno is None or error.filename == "/dev/shm":  # It is a worker's error, and none of the pack's disk.
+            raise
         raise RunError(f"Cannot write the pack to {str(out)!r}: {error.strerror}. Nothing was kept.") from None
-    finally:
-        shutil.rmtree(unfinished, ignore_errors=True)
-        if not existed:
-            with contextlib.suppress(OSError):
-                out.rmdir()
-
-
-def _require_empty(out: Path) -> None:
-    if os.path.lexists(out) and not os.path.isdir(out):
-        raise UserError(f"out: {str(out)!r} is not a folder.\nChoose a new or empty one.")
-    if not os.access(out, os.R_OK):
-        return
-    entries = sorted(set(os.listdir(out)) - {"lost+found", ".DS_Store"})
-    if entries:
-        raise UserError(f"out: {str(out)!r} is not empty: it holds {entries[0]!r}.\nChoose a new or empty folder.")
 
 
 def _pack_split(source: Source, folder: Path, data: DataConfig, config: PackConfig) -> None:

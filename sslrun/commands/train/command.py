@@ -74,6 +74,7 @@ def _record_failure(folder: RunFolder, failure: Failure) -> None:
     if not folder.was_locked():
         return
     # The lock tells whether the folder is ours, or that of a live job which refused us.
-    with contextlib.suppress(UserError, OSError), folder.locked(patience_s=0.5):
-        folder.mark_failed(failure.message, refused=failure.exit_status == UserError.exit_status)
+    refused = failure.exit_status == UserError.exit_status
+    with contextlib.suppress(UserError, OSError), folder.locked(patience_s=0.5 if refused else 2):
+        folder.mark_failed(failure.reason, refused, knows_the_cause=True)
         folder.log_error(failure.message)

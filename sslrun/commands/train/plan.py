@@ -21,9 +21,11 @@ from sslrun.data.splits import Splits
 from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
 from sslrun.models.sync_batchnorm import batch_norms
+from sslrun.monitor.history import read_rows
 from sslrun.monitor.trackers.destinations import check_trackers
 from sslrun.plugins import is_plugin
 from sslrun.run_folder import RunFolder
+from sslrun.runtime import comm
 
 
 @dataclass
@@ -34,16 +36,25 @@ class Plan:
     identity: dict[str, Any]
     """What decides the training besides the config: the data, BatchNorm's group, and any teacher."""
     warnings: list[str]
-    found_checkpoint: bool
-    """Whether the folder held a checkpoint, with which the plan has been compared."""
+    changes: list[str]
+    """The warnings of what differs from the run's checkpoint, which `run.accept_changes` has allowed."""
     patches: PatchPlan
     teacher: TeacherPlan | None
 
-    def compare_with_late_checkpoint(self, manifest: Manifest) -> None:
-        """Refuse another job's training, if that job saved first after this plan was made."""
-        if not self.found_checkpoint:
+    def compare_under_the_lock(self, manifest: Manifest | None) -> None:
+        """Refuse to continue from this checkpoint if it is of another training, or to start over a lost run.
+
+        The plan was made without the lock. Another job may have saved since, or the checkpoint that the plan saw may
+        have proved damaged.
+        """
+        self.warnings = [warning for warning in self.warnings if warning not in self.changes]
+        self.changes = []
+        if manifest is None:
+            _require_no_lost_run(RunFolder(self.config.run.dir))
+        else:
             same_images = manifest["data"] == self.identity["data"]
-            self.warnings += _check_changes(self.config, manifest, self.identity, same_images)
+            self.changes = _check_changes(self.config, manifest, self.identity, same_images)
+        self.warnings += self.changes
 
     def load_small_data(self) -> None:
         if RunFolder(self.config.run.dir).status().get("state") == "finished" and not self.config.run.accept_changes:
@@ -58,7 +69,8 @@ def make_plan(config: Config, world_size: int, datasets: Datasets = NO_DATASETS)
     check_trackers(config.monitor)
     folder = RunFolder(config.run.dir)
     folder.require_usable()
-    previous = newest_manifest(folder.checkpoints)
+    # Ranks that each looked for themselves could find different ones, while another job is still saving.
+    previous = comm.json_from_first_rank(lambda: newest_manifest(folder.checkpoints))
     if previous is None:
         _require_no_lost_run(folder)
     # Listing the images takes long, so the model is tried first. A user's own may not take RGB, and has to wait.
@@ -82,14 +94,13 @@ def make_plan(config: Config, world_size: int, datasets: Datasets = NO_DATASETS)
         adaptations += teacher.warnings
     patches = plan_patches(config, splits)
     warnings = splits.warnings + patches.warnings + adaptations + config.distributed.warnings()
+    changes = []
     if previous is None:
         architecture = Architecture(has_batch_norm=bool(batch_norms(backbone)))
         warnings += rate_warnings(config.adapt, config.optim, config.train.batch_size, architecture)
     else:
-        warnings += _check_changes(config, previous, identity, same)
-    return Plan(
-        config, splits, identity, warnings, found_checkpoint=previous is not None, patches=patches, teacher=teacher
-    )
+        changes = _check_changes(config, previous, identity, same)
+    return Plan(config, splits, identity, warnings + changes, changes, patches=patches, teacher=teacher)
 
 
 def _tried_model(config: Config, previous: Manifest | None) -> tuple[Config, Backbone]:
@@ -143,12 +154,21 @@ def _with_bounded_schedule(config: Config, images: int) -> Config:
 
 
 def _require_no_lost_run(folder: RunFolder) -> None:
-    status = folder.status()
-    if status.get("state") in ("stopped", "finished") and status["step"] and not checkpoint_folders(folder.checkpoints):
-        raise UserError(
-            f"The run in {str(folder.path)!r} got to step {status['step']}, but its checkpoints are gone.\n"
-            "Put them back, or choose another run.dir to start afresh."
-        )
+    """Refuse to start afresh where a run has had checkpoints. All ranks go by what rank 0 sees."""
+
+    def require() -> None:
+        if checkpoint_folders(folder.checkpoints):
+            return
+        status = folder.status()
+        step = max((row["step"] for row in read_rows(folder.metrics)), default=0)
+        # Without a status, nothing tells that the run was killed before its first save.
+        if folder.has_saved() or (step and not status):
+            raise UserError(
+                f"The run in {str(folder.path)!r} got to step {max(step, status.get('step', 0))}, "
+                "but its checkpoints are gone.\nPut them back, or choose another run.dir to start afresh."
+            )
+
+    comm.json_from_first_rank(require)
 
 
 def _normalization(config: Config, world_size: int) -> dict[str, int]:

@@ -1,6 +1,8 @@
 """One rank's part of a run: build the objects, restore the checkpoint, train, and report."""
 
+import collections
 import contextlib
+import gc
 import logging
 import os
 import time
@@ -9,10 +11,12 @@ import torch
 
 from sslrun.adapt.adaptation import what_trains
 from sslrun.checkpoint.manifest import Checkpoint
+from sslrun.checkpoint.outage import Miss, MissingImages, Outage
 from sslrun.checkpoint.store import CheckpointStore
 from sslrun.checkpoint.tensors import TensorReader
 from sslrun.commands.train.assembly import Assembly, assemble
 from sslrun.commands.train.backbone import starting_checkpoint
+from sslrun.commands.train.going_back import go_back
 from sslrun.commands.train.monitor import open_monitor, update_trackers
 from sslrun.commands.train.plan import Plan, make_plan
 from sslrun.commands.train.teacher import CacheInterrupted
@@ -23,7 +27,8 @@ from sslrun.data.bands.describe import describe_bands
 from sslrun.data.datasets import Datasets
 from sslrun.data.loading.unreadable import SkippedImages
 from sslrun.data.sampler import StepSampler
-from sslrun.errors import UserError
+from sslrun.errors import RunError, UserError
+from sslrun.launch.failure import describe
 from sslrun.monitor.console import logging_to_console, logging_to_file
 from sslrun.monitor.monitor import SilentMonitor
 from sslrun.run_folder import RunFolder
@@ -35,6 +40,9 @@ from sslrun.training.learner import Learner
 from sslrun.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+_OUTAGES_WITHOUT_PROGRESS = 3
+"""A job goes back to one checkpoint at most this often."""
 
 
 def plan_and_train_rank(config: Config, datasets: Datasets, device: torch.device, cores: int) -> str:
@@ -54,38 +62,91 @@ def train_rank(plan: Plan, device: torch.device, cores: int, with_verdict: bool 
         stack.enter_context(logging_to_console(comm.rank() == 0))
         if comm.rank() == 0:
             stack.enter_context(folder.locked())
+            folder.tidy()
             stack.enter_context(logging_to_file(folder.log))
         _require_shared(folder, plan.config.distributed.timeout_s)
-        try:
-            _train(plan, folder, Precision.resolve(plan.config.train.precision, device), cores, with_verdict, stack)
-        except BaseException as error:
-            # Rank 0 may be killed before it learns of another rank's failure.
-            folder.mark_failed(str(error) or type(error).__name__, refused=isinstance(error, UserError))
-            raise
+        precision = Precision.resolve(plan.config.train.precision, device)
+        outages: collections.Counter[int] = collections.Counter()
+        miss = None
+        while True:
+            with contextlib.ExitStack() as attempt:
+                try:
+                    miss = _train(plan, folder, precision, cores, with_verdict, attempt, miss)
+                    if miss is None:
+                        return
+                    outages[miss.saved_step] += 1
+                    _require_steady_storage(outages[miss.saved_step], miss)
+                except BaseException as error:
+                    # Rank 0 may be killed before it learns of another rank's failure.
+                    folder.mark_failed(describe(error, comm.rank()).reason, refused=isinstance(error, UserError))
+                    raise
+            gc.collect()  # The next attempt builds its own network.
+
+
+def _require_steady_storage(outages: int, miss: Miss) -> None:
+    if outages > _OUTAGES_WITHOUT_PROGRESS:
+        raise RunError(
+            f"Images went missing and came back {outages} times since step {miss.saved_step}.\n"
+            "Check their storage on every node, then run the same command again."
+        )
+
+
+def _checkpoint_to_continue(
+    plan: Plan, folder: RunFolder, checkpoints: CheckpointStore, missing: MissingImages, known: Miss | None
+) -> Checkpoint | None:
+    """Return the newest checkpoint that is whole and from before any outage, once it is known to be of this plan."""
+    previous = checkpoints.newest_good()
+    plan.compare_under_the_lock(previous.manifest if previous else None)
+
+    def undo_any_outage() -> bool:
+        missing.read()
+        if plan.changes:  # The checkpoints before are of another training, and perhaps of other images.
+            missing.forget()
+        miss = known or missing.first_that_is_back()
+        if miss:
+            go_back(folder, checkpoints, missing, miss)
+        return miss is not None
+
+    if comm.json_from_first_rank(undo_any_outage):
+        previous = checkpoints.newest_good()
+        plan.compare_under_the_lock(previous.manifest if previous else None)
+    if comm.rank() == 0:
+        missing.keep_before(previous.manifest["step"] + 1 if previous else 0)
+        if previous:
+            folder.note_a_save()
+    return previous
 
 
 def _train(
-    plan: Plan, folder: RunFolder, precision: Precision, cores: int, with_verdict: bool, stack: contextlib.ExitStack
-) -> None:
+    plan: Plan,
+    folder: RunFolder,
+    precision: Precision,
+    cores: int,
+    with_verdict: bool,
+    stack: contextlib.ExitStack,
+    outage: Miss | None,
+) -> Miss | None:
+    """Train from the newest checkpoint, or from before an `outage`. Return the miss that shows a further one."""
     config = plan.config
     sampler = StepSampler(len(plan.splits.train), config.train.batch_size, config.seed, comm.rank(), comm.world_size())
-    checkpoints = CheckpointStore(folder.checkpoints, config.checkpoint, config.distributed.timeout_s)
-    previous = checkpoints.newest_good()
-    if previous is not None:
-        plan.compare_with_late_checkpoint(previous.manifest)
+    checkpoints = CheckpointStore(
+        folder.checkpoints, config.checkpoint, config.distributed.timeout_s, on_save=folder.note_a_save
+    )
+    missing = MissingImages(folder.missing, [plan.splits.train, plan.splits.val])
+    previous = _checkpoint_to_continue(plan, folder, checkpoints, missing, outage)
     resumed = previous is not None
     start = _starting_point(config, sampler, previous)
     if _has_finished(folder, start):
         log.info(f"The run in {folder.path} has already finished, at step {start.step}.")
         update_trackers(plan, folder, start.step)
-        return
+        return None
 
     started_from = starting_checkpoint(config, previous.manifest if previous else None)
     try:
         assembly = assemble(plan, precision, cores, resumed)
     except CacheInterrupted as interruption:
         _stop_before_training(folder, start.step, str(interruption))
-        return
+        return None
     details = {
         "config": config.stored(),
         **plan.identity,
@@ -111,12 +172,16 @@ def _train(
         diagnostics=assembly.diagnostics,
         monitor=monitor,
         skipped=SkippedImages(folder.skipped, assembly.loaders, config.data.max_bad_fraction),
+        missing=missing,
         traces=folder.path / "profile",
         checkpoints=checkpoints,
         best_rule=assembly.best_rule,
         details=details,
     )
-    reason = trainer.run()
+    try:
+        reason = trainer.run()
+    except Outage as found:
+        return found.miss
 
     if comm.rank() == 0:
         _close_folder(folder, monitor, trainer.progress.step, reason)
@@ -124,6 +189,7 @@ def _train(
             for line in verdict(trainer, folder, reason):
                 log.info(line)
     comm.barrier()  # A launcher may end all ranks once one has left.
+    return None
 
 
 def _stop_before_training(folder: RunFolder, step: int, stop_signal: str) -> None:

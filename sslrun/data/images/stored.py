@@ -23,6 +23,7 @@ _LASTING_ERRORS = (
     errno.EPERM,
     errno.ELOOP,
     errno.ENAMETOOLONG,
+    errno.EMFILE,
 )
 
 _Result = TypeVar("_Result")

@@ -1,38 +1,90 @@
 """Lists unreadable images in skipped.tsv, and enforces the limit on them."""
 
+import contextlib
 import csv
+import errno
+import io
 import logging
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sslrun.data.loading.loader import Loader
 from sslrun.data.source import Source
 from sslrun.errors import UserError
 from sslrun.runtime import comm
+from sslrun.runtime.atomic_files import write_atomically
 
 log = logging.getLogger(__name__)
 
 _WARNINGS = 5
+_HEADER = ("path", "reason")
+_SYSTEM_ERRORS = frozenset(map(os.strerror, errno.errorcode))
 
 
 def too_many_unreadable(source: Source, unreadable: dict[int, str], max_fraction: float) -> UserError | None:
     if len(unreadable) <= max_fraction * len(source):
         return None
     examples = "".join(f"\n  {source.name(index)!r}: {unreadable[index]}" for index in sorted(unreadable)[:3])
+    cure = "Repair or remove them, or raise the limit."
+    if _SYSTEM_ERRORS.issuperset(unreadable.values()):
+        cure += " If their storage is away, run the same command when it is back."
     return UserError(
         f"At least {len(unreadable)} of {len(source)} images are unreadable, more than "
-        f"data.max_bad_fraction={max_fraction} allows:{examples}\nRepair or remove them, or raise the limit."
+        f"data.max_bad_fraction={max_fraction} allows:{examples}\n{cure}"
     )
 
 
 def list_skipped(path: Path, name: str, reason: str) -> None:
     with open(path, "a", newline="", encoding="utf-8", errors="surrogateescape") as file:
-        rows = [(name, reason)]
         if file.tell() == 0:
-            rows.insert(0, ("path", "reason"))
-        # A lone carriage return would otherwise go unquoted.
-        quoting: Literal[0, 1] = csv.QUOTE_ALL if "\r" in name + reason else csv.QUOTE_MINIMAL
-        csv.writer(file, "excel-tab", lineterminator="\n", quoting=quoting).writerows(rows)
+            file.write(_line(*_HEADER))
+        file.write(_line(name, reason))
+
+
+def _line(name: str, reason: str) -> str:
+    text = io.StringIO()
+    # A lone carriage return would otherwise go unquoted.
+    quoting: Literal[0, 1] = csv.QUOTE_ALL if "\r" in name + reason else csv.QUOTE_MINIMAL
+    csv.writer(text, "excel-tab", lineterminator="\n", quoting=quoting).writerow((name, reason))
+    return text.getvalue()
+
+
+def _read_listed(path: Path) -> list[list[str]]:
+    """Return the name and the reason of each listed image, up to any damage in the file."""
+    rows = []
+    with (
+        contextlib.suppress(FileNotFoundError, csv.Error),
+        open(path, newline="", encoding="utf-8", errors="surrogateescape") as file,
+    ):
+        reader = csv.reader(file, "excel-tab", strict=True)
+        if next(reader, None) == list(_HEADER):
+            for row in reader:
+                if len(row) == 2:
+                    rows.append(row)
+    return rows
+
+
+def keep_listed(path: Path, count: int | None = None) -> list[str]:
+    """Write the file anew with its first `count` whole rows, or with all, and return their images' names."""
+    rows = _read_listed(path)[:count]
+    if rows:
+        text = "".join(_line(*row) for row in [_HEADER, *rows])
+        write_atomically(path, text.encode(errors="surrogateescape"))
+    else:
+        path.unlink(missing_ok=True)
+    return [name for name, _ in rows]
+
+
+class Skip(NamedTuple):
+    """An unreadable image that an invocation meets for the first time."""
+
+    source: int
+    """This is the place of its loader among those of `SkippedImages`."""
+    image: int
+    is_missing: bool
+    """The file system gave an error in place of the file, as it does during an outage."""
 
 
 class SkippedImages:
@@ -46,26 +98,28 @@ class SkippedImages:
         self._max_fraction = max_fraction
         self._met: dict[Loader, dict[int, str]] = {loader: {} for loader in loaders}
         self.listed: set[str] = set()
-        if comm.rank() == 0 and path.exists():
-            with open(path, newline="", encoding="utf-8", errors="surrogateescape") as file:
-                self.listed = {row[0] for row in list(csv.reader(file, "excel-tab"))[1:] if row}
+        if comm.rank() == 0:
+            self.listed = set(keep_listed(path))
 
     @property
     def pending(self) -> bool:
         """Return whether this rank has met an unreadable image since the last `collect`."""
         return any(loader.skipped for loader in self._met)
 
-    def collect(self) -> UserError | None:
+    def collect(self, note: Callable[[list[Skip]], None]) -> UserError | None:
         """List the images that all ranks have met, and past the limit return the error to end the run with.
 
-        All ranks call this together.
+        All ranks call this together. `note` gets the new images of each loader before they are listed.
         """
         error = None
-        for loader, met in self._met.items():
-            for index, reason in comm.gather_items(list(loader.skipped.items())):
-                met[index] = reason
-                self._list(loader.source.name(index), reason)
+        for place, (loader, met) in enumerate(self._met.items()):
+            gathered = comm.gather_items(list(loader.skipped.items()))
             loader.skipped.clear()
+            new = {index: reason for index, reason in gathered if index not in met}
+            note([Skip(place, index, reason in _SYSTEM_ERRORS) for index, reason in new.items()])
+            met.update(new)
+            for index, reason in new.items():
+                self._list(loader.source.name(index), reason)
             error = error or too_many_unreadable(loader.source, met, self._max_fraction)
         return error
 

@@ -1,6 +1,7 @@
 """Runs worker processes that prepare items ahead of their use."""
 
 import contextlib
+import errno
 import functools
 import gc
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from sslrun.data.loading.worker_deaths import watching_for_deaths
 from sslrun.runtime import processes
 
 ITEMS_AHEAD = 2
@@ -34,7 +36,15 @@ def in_workers(dataset: Dataset, numbers: Sequence[int], workers: int) -> Iterat
             # Its own generator, so that starting a loader draws nothing from torch's.
             generator=torch.Generator(),
         )
-        return iter(loader)
+        try:
+            items = iter(loader)
+        except OSError as error:
+            if error.errno == errno.ENOSPC and error.filename is None:
+                error.filename = "/dev/shm"  # The locks of the workers' queues are files there.
+            raise
+    if workers:
+        return watching_for_deaths(items)
+    return items
 
 
 @contextlib.contextmanager

@@ -67,5 +67,5 @@ def _read(path: Path) -> Record | None:
         values = json.loads(path.read_bytes())
         received = {key: Received(**entry) for key, entry in values.pop("received").items()}
         return Record(**values, received=received)
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
