@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from sslrun.api.request import Request
 from sslrun.config.arguments import hydra_arguments
 from sslrun.config.compose import CONFIG_PACKAGE, Composed, compose, composing, forget_other_application, plain_values
+from sslrun.config.hydra_folders import place_run
 from sslrun.config.schema import Values, defaults_of, escape_interpolations
 from sslrun.errors import UserError, brief
 from sslrun.methods.registry import METHODS, method_class
@@ -48,6 +49,8 @@ def compose_request(request: Request, defaults: Mapping[str, Any]) -> Composed:
         for key, value in keys.items():
             if key not in typed_keys:
                 _set(config, key, value)
+        if request.command == "train":
+            place_run(config, config.hydra)
         values = plain_values(config, [*choices, *typed_keys, *keys]).values
 
     typed_keys += keys

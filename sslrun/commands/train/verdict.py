@@ -4,6 +4,7 @@ import shlex
 import statistics
 from collections.abc import Iterator
 
+from sslrun.config.quoting import override, shell_override
 from sslrun.diagnostics.collapse_alarm import PATIENCE, earliest_alarm
 from sslrun.diagnostics.wording import not_judged
 from sslrun.monitor.judgement import WORSE
@@ -34,7 +35,7 @@ def verdict(trainer: Trainer, folder: RunFolder, reason: str | None) -> Iterator
         yield f"Finished at step {step}."
     else:
         again = _HOW_TO_CONTINUE.get(reason, "Run the same command,")
-        yield f"Stopped at step {step} by {reason}. {again} with run.dir={shlex.quote(str(folder.path))}, to continue."
+        yield f"Stopped at step {step} by {reason}. {again} with {shell_override('run.dir', folder.path)}, to continue."
     yield from _metrics_against_step_0(trainer, judge.pretrained)
     if judge.caveat and trainer.diagnostics.validator:
         yield judge.caveat
@@ -154,7 +155,7 @@ def _files(trainer: Trainer, folder: RunFolder) -> Iterator[str]:
 
 
 def _next_commands(trainer: Trainer, folder: RunFolder) -> Iterator[str]:
-    network = f"run.dir={shlex.quote(str(folder.path))}"
+    network = shell_override("run.dir", folder.path)
     if _prefers_the_best_checkpoint(trainer):
         network += " run.checkpoint=best"
     protocol = "health"
@@ -167,10 +168,10 @@ def _next_commands(trainer: Trainer, folder: RunFolder) -> Iterator[str]:
     if trainer.loader.source.digest is not None:  # The command line could not give it this Dataset.
         arguments = ", ".join(map(repr, shlex.split(network)))
         yield f"  sslrun.evaluate({arguments}, 'eval={protocol}', dataset=..., val_dataset=...)"
-        yield f"  sslrun.export({arguments}, {'out=' + str(folder.path / 'backbone.safetensors')!r})"
+        yield f"  sslrun.export({arguments}, {override('out', folder.path / 'backbone.safetensors')!r})"
         return
     yield f"  sslrun evaluate {network} eval={protocol}"
-    yield f"  sslrun export {network} out={shlex.quote(str(folder.path / 'backbone.safetensors'))}"
+    yield f"  sslrun export {network} {shell_override('out', folder.path / 'backbone.safetensors')}"
 
 
 def _prefers_the_best_checkpoint(trainer: Trainer) -> bool:

@@ -10,13 +10,19 @@ import simplejpeg
 from PIL import Image
 
 from sslrun.data.images.header import read_header
+from sslrun.data.images.mending import with_end_marker
 from sslrun.data.images.pillow import load_pixels, open_image, to_rgb
 from sslrun.data.images.raster import MAX_BANDS, require_within_limit
 from sslrun.data.images.stored import LARGE_FILE, InMemory, Stored, retried, stored_file, whole
 from sslrun.data.source import Bands, Region, UnreadableImage, Window, cut
+from sslrun.runtime.shortages import is_the_machines_fault
 
 _LOST_JPEG_DATA = ("premature end", "bad huffman code", "instead of rst")
 _HUGE_FILE = 2**30
+
+
+class _NoEndMarker(ValueError):
+    """A JPEG's bytes end before its end marker, which may be all that it lacks."""
 
 
 class EncodedImage:
@@ -64,7 +70,13 @@ class EncodedImage:
 
     def pixels(self, reduction: int = 1) -> np.ndarray:
         with blaming_the_file():
-            return self._decode(reduction)
+            try:
+                return self._decode(reduction)
+            except _NoEndMarker:
+                mended = with_end_marker(whole(self._stored))
+                if mended is None:
+                    raise
+                return EncodedImage(mended)._decode(reduction)
 
     def values(self, box: Region | None = None, window: Window = None) -> np.ndarray:
         header = self._header
@@ -108,8 +120,11 @@ class EncodedImage:
         try:
             return simplejpeg.decode_jpeg(whole(self._stored), colors, min_height=height, min_width=width)
         except ValueError as error:
+            message = f"the JPEG is truncated or damaged ({error})"
+            if "premature end of jpeg file" in str(error).lower():
+                raise _NoEndMarker(message) from None
             if any(sign in str(error).lower() for sign in _LOST_JPEG_DATA):
-                raise ValueError(f"the JPEG is truncated or damaged ({error})") from None
+                raise ValueError(message) from None
             return None
 
 
@@ -122,14 +137,14 @@ class ImageFile(EncodedImage):
 
 @contextlib.contextmanager
 def blaming_the_file() -> Iterator[None]:
-    """Turn any failure of reading or decoding within the block into UnreadableImage."""
+    """Turn any failure of reading or decoding within the block into UnreadableImage, unless it is a shortage."""
     try:
         yield
-    except MemoryError:
-        raise
     except Image.UnidentifiedImageError:
         raise UnreadableImage("not an image in a known format") from None
     except Exception as error:  # Pillow's readers raise many types for a damaged file.
+        if is_the_machines_fault(error):
+            raise
         raise UnreadableImage(getattr(error, "strerror", None) or str(error) or repr(error)) from None
 
 

@@ -9,6 +9,7 @@ from PIL.PngImagePlugin import PngStream
 
 from sslrun.data.images.deep import Heic, deep_raster, jpeg_2000
 from sslrun.data.images.dicom import Dicom
+from sslrun.data.images.mending import png_chunks
 from sslrun.data.images.npy import Npy
 from sslrun.data.images.pillow import open_image
 from sslrun.data.images.raster import Raster
@@ -115,17 +116,11 @@ def _has_exif(jpeg: bytes) -> bool:
 def _png_metadata(png: BinaryIO) -> dict:
     """Return a PNG's EXIF data and texts. Pillow's header ends at the pixels, and they may follow those."""
     chunks = PngStream(png)
-    position = 8
-    while True:
-        png.seek(position)
-        start = png.read(8)
-        if len(start) < 8 or not start[4:].isalpha() or start[4:] == b"IEND":
-            return chunks.im_info
-        length = int.from_bytes(start[:4], "big")
-        if start[4:] in _PNG_METADATA:
+    for kind, start, length in png_chunks(png):
+        if kind in _PNG_METADATA:
             with contextlib.suppress(SyntaxError, OSError, ValueError):  # Decoding the pixels judges the file.
-                chunks.call(start[4:], position + 8, length)
-        position += length + 12
+                chunks.call(kind, start, length)
+    return chunks.im_info
 
 
 def _orientation(image: Image.Image) -> int:

@@ -25,6 +25,7 @@ from PIL.TgaImagePlugin import TgaImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from sslrun.data.images.mending import without_huge_metadata
 from sslrun.data.images.raster import scaled
 
 # A closed list: some of Pillow's other readers hand the file to outside programs.
@@ -46,6 +47,8 @@ def open_image(file: BinaryIO) -> ImageFile:
     """Read an image's header as `Image.open` does, whatever its size. The caller judges the size."""
     file.seek(0)
     start = file.read(24)
+    if start.startswith(b"\x89PNG"):
+        file = without_huge_metadata(file)
     for signature, reader in _READER_OF_SIGNATURE.items():
         if re.match(signature, start, re.DOTALL):
             with contextlib.suppress(SyntaxError, struct.error):  # The header is damaged.
