@@ -29,13 +29,16 @@ _SOURCES_OF_KEY = {
 _SOURCES_OF_KEY_WITHOUT_VAL_PATH = {
     **dict.fromkeys(("root", "val_root", "val_labels"), ("filelist", "catalog")),
     "encoding": ("filelist", "catalog", "zip"),
-    **dict.fromkeys(("label_separator", "split_column"), ("filelist", "catalog")),
+    "split_column": ("filelist", "catalog"),
+    "label_separator": ("filelist", "catalog", "shards"),
     **dict.fromkeys(("image_column", "val_label_column"), ("filelist", "catalog", "parquet", "zip")),
-    "label_column": ("filelist", "catalog", "parquet", "zip", "shards"),
+    "label_column": ("filelist", "catalog", "parquet", "zip"),
     "val_split": _SOURCES_OF_KEY["split"],
     "exclude": ("folder", "filelist", "catalog", "shards", "zip"),
 }
 """With `data.val_path`, which may be a source of any kind, these keys may be meant for that."""
+_SOURCES_OF_NONE = {"label_column": ("folder", "shards"), "label_separator": ("demo", *_PATHS, "python")}
+"""These sources also take the value `none` of these keys."""
 
 
 @dataclass
@@ -140,9 +143,17 @@ class DataConfig(Section):
     )
     label_separator: str | None = setting(
         "A file list's cell holds several labels with this text between them, such as `;` or `space`; `none` takes "
-        "each cell as one label, and null divides only at `|` and in a list in brackets.",
+        "each cell as one label, and null divides at `|`, in brackets and between whole numbers.",
         None,
         text=True,
+        former="none",
+    )
+    repeated_rows: str = setting(
+        "With `merge`, an image that a file list names in several rows counts once and has all their labels; with "
+        "`keep`, each row is an image.",
+        "merge",
+        choices=("merge", "keep"),
+        former="keep",
     )
     split_column: str | None = setting(
         "Selects the column of a file list in which `data.split` and `data.val_split` are looked up; null finds it.",
@@ -266,8 +277,11 @@ class DataConfig(Section):
         if not self.val_path:
             sources_of_key |= _SOURCES_OF_KEY_WITHOUT_VAL_PATH
         for key, sources in sources_of_key.items():
-            if getattr(self, key) and self.name not in sources:
+            is_switched_off = getattr(self, key) == "none" and self.name in _SOURCES_OF_NONE.get(key, ())
+            if getattr(self, key) and self.name not in sources and not is_switched_off:
                 raise UserError(f"data.{key} has no meaning with data={self.name}.\nIt goes with data={sources[0]}.")
+        if self.name == "filelist" and self.val_split and not (self.split or self.val_path):
+            raise UserError("data.val_split needs data.split too, or training would take every row of the list.")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:

@@ -8,10 +8,12 @@ from sslrun.data.index import paths
 from sslrun.data.index.cache import cached_index
 from sslrun.data.index.index import Index
 from sslrun.data.index.indexed_source import FileSource, ShardSource
+from sslrun.data.index.place import Place
 from sslrun.data.source import Source
 from sslrun.data.sources.archive_files import Wanted, find_archives, kind_of_archives
 from sslrun.data.sources.filelist import index_list, list_root
 from sslrun.data.sources.folder import index_folder
+from sslrun.data.sources.nearby_lists import advice_on_labels
 from sslrun.data.sources.packed import INDEX_FILE, packed_split, read_pack_index
 from sslrun.data.sources.parquet.indexing import index_parquet
 from sslrun.data.sources.parquet.source import ParquetSource
@@ -26,7 +28,7 @@ _INDEXERS_OF_SPLITS = {"parquet": index_parquet, "zip": index_zip}
 """These kinds may hold the validation images too."""
 _KEYS_OF_A_READING = (
     *("root", "encoding", "exclude", "split", "split_column"),
-    *("image_column", "label_column", "label_separator"),
+    *("image_column", "label_column", "label_separator", "repeated_rows"),
 )
 
 
@@ -58,6 +60,7 @@ class Location(NamedTuple):
         if self.kind == "packed":
             return read_pack_index(self.path, self.key)
         config = self.own_keys(config)
+        place = Place(self.path, self.key, config, self.is_validation)
         shards = find_shards(self.path, self.key) if self.kind == "shards" else []
         if self.kind in _INDEXERS_OF_SPLITS:
             shards = find_archives(self.path, self.key, self.kind)
@@ -67,10 +70,12 @@ class Location(NamedTuple):
                 wanted = Wanted(self.key, config.split, self.is_validation)
                 return _INDEXERS_OF_SPLITS[self.kind](shards_root(self.path), shards, wanted, config, watched)
             if self.kind == "folder":
-                return index_folder(self.path, self.key, self.min_classes, watched)
+                index = index_folder(place, watched)
+                index.warnings += advice_on_labels(place, index)
+                return index
             if self.kind == "shards":
-                return index_shards(shards_root(self.path), shards, self.key, self.min_classes, watched)
-            return index_list(self.path, self.labels, self.key, config, watched)
+                return index_shards(place, shards, watched)
+            return index_list(place, self.labels, watched)
 
         identity = (self, os.path.realpath(self.path), shards, [getattr(config, key) for key in _KEYS_OF_A_READING])
         return cached_index(repr(identity), build, config.cache_index)
@@ -113,6 +118,8 @@ def locate(config: DataConfig) -> tuple[Location, Location | None]:
     train = Location(config.name, config.path, "data.path", config.labels)
     if config.name in _INDEXERS_OF_SPLITS:
         return train, _for_validation(train)
+    if config.name == "filelist" and config.val_split:
+        return train, _for_validation(train._replace(key="data.val_split"))
     return train, None
 
 

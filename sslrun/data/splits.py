@@ -13,6 +13,7 @@ from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import cached_if_small, sample_shapes
 from sslrun.data.index.index import DamagedIndex, Index, is_index
 from sslrun.data.index.labels import match_classes
+from sslrun.data.index.layout import index_by_top_folder
 from sslrun.data.index.paths import SPLIT_OF_WORD
 from sslrun.data.locate import Location, locate, locate_val_path
 from sslrun.data.overlap.matches import NO_MATCHES
@@ -20,7 +21,6 @@ from sslrun.data.overlap.outcome import NONE_LEFT_OUT, Overlap, describe, to_lea
 from sslrun.data.overlap.search import find_overlap
 from sslrun.data.source import Source, labels_of
 from sslrun.data.sources.demo import DemoSource
-from sslrun.data.sources.folder import index_by_top_folder
 from sslrun.data.sources.torchvision_sets import TorchvisionSet
 from sslrun.data.subset import Subset, class_sizes, stratified
 from sslrun.errors import UserError
@@ -197,7 +197,9 @@ def _once_for_all_ranks(work: Callable[[], bytes | None], key: str) -> bytes:
 def _doubts_about(train: Source, config: DataConfig) -> list[str]:
     doubts = []
     size = config.size
-    if train.classes and {name.lower() for name in train.classes} <= SPLIT_OF_WORD.keys():
+    # Folders, lists and archives are judged as they are indexed, and get the keys to type.
+    is_judged = config.name not in ("python", "packed", "parquet")
+    if not is_judged and train.classes and {name.lower() for name in train.classes} <= SPLIT_OF_WORD.keys():
         doubts.append(
             f"The classes in data.path ({', '.join(train.classes)}) look like splits, and all are used for "
             "training. To hold one out, point data.path and data.val_path at one each."

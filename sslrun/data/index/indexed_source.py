@@ -1,6 +1,7 @@
 """Reads the images that an index lists, from files of their own or from inside archives."""
 
 import os
+import resource
 import zlib
 from collections.abc import Iterator
 
@@ -13,6 +14,8 @@ from sslrun.data.source import Picture, Source
 
 TAR_HEADER = 512
 _OPEN_SHARDS = 256
+_SHARE_OF_THE_LIMIT = 8
+"""A source takes at most this part of the open-file limit. The rest is for other sources, workers and ranks."""
 
 
 class FileSource(Source):
@@ -95,6 +98,13 @@ def header_stamp(header: bytes) -> int:
     return zlib.crc32(header[:100] + header[124:136])
 
 
+def _most_open_shards() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        return _OPEN_SHARDS
+    return max(1, min(_OPEN_SHARDS, limit // _SHARE_OF_THE_LIMIT))
+
+
 class _Descriptors:
     """Keeps shards open. `pread` has no position, so forked workers can share the descriptors."""
 
@@ -103,7 +113,7 @@ class _Descriptors:
 
     def read(self, path: str, offset: int, size: int) -> bytes:
         if path not in self._open:
-            if len(self._open) >= _OPEN_SHARDS:
+            if len(self._open) >= _most_open_shards():
                 os.close(self._open.popitem()[1])
             self._open[path] = os.open(path, os.O_RDONLY)
         try:

@@ -43,9 +43,12 @@ class Labels:
 
     def merge(self, image_of_row: np.ndarray) -> None:
         """Take what has been added as rows, and give each image the labels of all its rows."""
-        self._count = int(image_of_row.max()) + 1
+        self._count = int(image_of_row.max(initial=-1)) + 1
         for pairs in (self._given, self._ignored):
             pairs.images[:] = image_of_row[pairs.images]
+
+    def forget_ignored(self) -> None:
+        self._ignored = _Pairs()
 
     def by_name(self, min_classes: int = 1) -> Labelling:
         """Number the classes in sorted order. Fewer than `min_classes` count as none."""
@@ -63,7 +66,7 @@ class Labels:
         """Do as `by_name` does, except that whole numbers are sorted as numbers and negative ones mean no label."""
         texts = [canonical(text.strip()) for text in self._codes]
         texts = ["" if text.lower() in _MISSING else text for text in texts]
-        numbers = {text: _whole_number(text) for text in texts if text and text.lower() not in _MISSING_NUMBER}
+        numbers = {text: whole_number(text) for text in texts if text and text.lower() not in _MISSING_NUMBER}
         if None in numbers.values():
             return self._numbered(texts, sorted(set(texts) - {""}))
         used = sorted({number for number in numbers.values() if number is not None and number >= 0})
@@ -128,12 +131,21 @@ def match_classes(val: Source, classes: list[str], label_values: np.ndarray | No
     """
     positions = _positions(_spelt_as(classes, val.classes), classes)
     val.label_values = label_values
+    if val.label_sets is not None and not classes:
+        val.take_labels(Labelling(val.labels, classes))
+        return ["Scores leave out the validation images: they have labels, but the training set has none."]
     if val.label_sets is not None:
         return _match_label_sets(val, classes, positions)
     # The extra entry is where NO_LABEL, as index -1, finds itself.
     renumbered = np.append(positions, NO_LABEL)
     used = [label for label in np.unique(val.labels) if label != NO_LABEL]
     unknown = [val.classes[label] for label in used if renumbered[label] == NO_LABEL]
+    if classes and not used:
+        val.classes = classes
+        return [
+            f"Scores leave out {len(val)} of {len(val)} validation images: they have no labels. Sort them into a "
+            "folder for each class, or give data.val_path a list of their paths and labels."
+        ]
     val.labels = renumbered[val.labels]
     val.classes = classes
     left_out = int((val.labels == NO_LABEL).sum())
@@ -182,10 +194,10 @@ def with_a_class_for_every_number(source: Source) -> Source:
 
 def _spelt_as(classes: list[str], names: list[str]) -> list[str]:
     """Return the names as `classes` spell them. A list reads the label 01 as 1, and a folder keeps its zero."""
-    numbers = {_whole_number(name): name for name in classes}
+    numbers = {whole_number(name): name for name in classes}
     if None in numbers or len(numbers) < len(classes):
         return names
-    return [numbers.get(_whole_number(name), name) for name in names]
+    return [numbers.get(whole_number(name), name) for name in names]
 
 
 def doubts_about(classes: list[str], key: str) -> list[str]:
@@ -197,7 +209,7 @@ def doubts_about(classes: list[str], key: str) -> list[str]:
         other = spellings.setdefault(plain, name)
         if other != name:
             doubts.append(f"{key}: the labels {other!r} and {name!r} look alike, and count as two classes.")
-    texts = [name for name in classes if _whole_number(name) is None]
+    texts = [name for name in classes if whole_number(name) is None]
     if 0 < 2 * len(texts) <= len(classes):
         doubts.append(f"{key}: the label {texts[0]!r} is not a whole number, so all labels are read as names.")
     return doubts[:3]
@@ -213,7 +225,7 @@ def _positions(texts: list[str], classes: list[str]) -> np.ndarray:
     return np.array([numbers.get(text, NO_LABEL) for text in texts], np.int64)
 
 
-def _whole_number(text: str) -> int | None:
+def whole_number(text: str) -> int | None:
     """Return the whole number that a label spells, or None.
 
     A column with gaps is often saved as 3.0 or 3,0, and NumPy writes 3.000e+00. But 3.000 may be 3,000.

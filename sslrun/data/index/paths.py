@@ -21,8 +21,27 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
-    "unlabeled": "unlabeled",
+    **dict.fromkeys(("unlabeled", "unlabelled"), "unlabeled"),
 }
+_TRAINING_ORDER = ("train", "unlabeled", None, "val", "test")
+_VALIDATION_ORDER = ("val", "test", None, "train", "unlabeled")
+
+
+def words_in(name: str) -> list[str]:
+    """Return a name's runs of letters in lower case, such as `train` of train2017."""
+    return re.findall("[a-z]+", name.lower())
+
+
+def split_of(name: str) -> str | None:
+    """Return the last split that a name mentions, or None."""
+    return next(filter(None, map(SPLIT_OF_WORD.get, reversed(words_in(name)))), None)
+
+
+def train_and_val(names: list[str]) -> tuple[str, str]:
+    """Return which of two or more splits would serve for training and for validation. Among equals, it is the first."""
+    train = min(names, key=lambda name: _TRAINING_ORDER.index(split_of(name)))
+    others = [name for name in names if name != train]
+    return train, min(others, key=lambda name: _VALIDATION_ORDER.index(split_of(name)))
 
 
 def named_as_image(name: str) -> bool:

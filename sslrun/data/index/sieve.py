@@ -16,11 +16,17 @@ _OTHER_IMAGES = {
     *(".jxl", ".jxr", ".bpg", ".qoi", ".apng", ".psd", ".xcf", ".ico", ".icns", ".dds", ".pcx", ".sgi", ".svg"),
     *(".exr", ".hdr", ".dpx", ".pam", ".dib", ".xbm", ".xpm", ".ras", ".eps"),
     *(".raw", ".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".orf", ".raf", ".rw2", ".pef", ".srw"),
-    *(".nii", ".nii.gz", ".mha", ".mhd", ".nrrd", ".mgz", ".mrc", ".dm3", ".dm4"),
+    *(".nii", ".mha", ".mhd", ".nrrd", ".mgz", ".mrc", ".dm3", ".dm4"),
     *(".czi", ".nd2", ".lif", ".lsm", ".oib", ".oir", ".ims", ".vsi", ".svs", ".ndpi", ".mrxs", ".scn"),
     *(".img", ".ecw", ".sid", ".ntf", ".nitf", ".bil", ".bip", ".bsq", ".hdf", ".nc", ".fits", ".fit", ".npz"),
+    *(".3fr", ".erf", ".iiq", ".mrw", ".x3f", ".psb", ".jph", ".jls", ".jng", ".wmf", ".emf", ".ktx", ".basis"),
+    *(".h5", ".hdf5", ".mat", ".btf", ".tf8", ".qptiff", ".bif", ".vms", ".oif", ".zvi", ".mnc", ".grib", ".pdf"),
+    *(".mp4", ".m4v", ".avi", ".mov", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"),
 }
-"""These are the extensions of photographs, raw files, scans, slides and maps that sslrun does not read."""
+"""These are the extensions of photographs, raw files, scans, slides, maps and videos that sslrun does not read."""
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_LOOKS = 20
+"""This many files of an unknown extension are looked into, to see whether they are images."""
 _SIDE_FILE = re.compile(r"(^|[/._ -])(labels?|targets?|masks?)\.npy$", re.IGNORECASE)
 _MOST_ARRAYS_AN_IMAGE = 4
 """Up to this many .npy files for each other image are taken for its labels, features or depth map."""
@@ -36,7 +42,8 @@ class Sieve:
         self._unsupported: Counter[str] = Counter()
         self._lacking_extra: Counter[str] = Counter()
         self._missing_extras = {format: missing_extra(format) for format in ("DICOM", "HEIC")}
-        self._is_image_extension: dict[str, bool] = {}
+        self._met: Counter[str] = Counter()
+        self._image_extensions: set[str] = set()
 
     def admits(self, name: str, read_start: Callable[[], bytes]) -> bool:
         """Return whether a file is an image. `read_start` gives its first bytes, and is called only if need be."""
@@ -97,13 +104,25 @@ class Sieve:
         return True
 
     def _note_other(self, name: str, read_start: Callable[[], bytes]) -> None:
-        extension = ".nii.gz" if name.endswith(".nii.gz") else os.path.splitext(name)[1]
-        if extension not in self._is_image_extension:  # Looking into every label file would take too long.
-            media_type = mimetypes.guess_type(f"a{extension}")[0] or ""
-            known = extension in _OTHER_IMAGES or media_type.startswith("image/")
-            self._is_image_extension[extension] = known or paths.has_signature(read_start())
-        if self._is_image_extension[extension]:
+        stem, extension = os.path.splitext(name)
+        if extension in _COMPRESSED:
+            extension = os.path.splitext(stem)[1] + extension
+        self._met[extension] += 1
+        if self._met[extension] == 1 and _is_known_format(extension):
+            self._image_extensions.add(extension)
+        # Looking into every label file would take too long.
+        is_worth_a_look = self._met[extension] <= _LOOKS and extension not in self._image_extensions
+        if is_worth_a_look and paths.has_signature(read_start()):
+            self._image_extensions.add(extension)
+        if extension in self._image_extensions:
             self._unsupported[extension] += 1
+
+
+def _is_known_format(extension: str) -> bool:
+    """Return whether an extension, such as .cr2 or .png.gz, is that of images."""
+    inner = "." + extension.lstrip(".").partition(".")[0]
+    media_type = mimetypes.guess_type(f"a{inner}")[0] or ""
+    return inner in _OTHER_IMAGES or paths.named_as_image(inner) or media_type.startswith("image/")
 
 
 def _may_be_image(start: bytes) -> bool:
@@ -112,6 +131,6 @@ def _may_be_image(start: bytes) -> bool:
         return True
     try:
         image_header(io.BytesIO(start))
-    except (ValueError, SyntaxError, tokenize.TokenError):
+    except (ValueError, SyntaxError, TypeError, tokenize.TokenError):
         return False
     return True

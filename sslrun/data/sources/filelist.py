@@ -1,63 +1,56 @@
-"""Indexes a list of image files: text, a table, or VISSL's .npy pair."""
+"""Indexes a list of image files: text, a table, JSON, or VISSL's .npy pair."""
 
+import itertools
 import os
-import re
-import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from sslrun.data.config import DataConfig
 from sslrun.data.index import paths
+from sslrun.data.index.exclusion import Exclusion
 from sslrun.data.index.index import Index, Names
 from sslrun.data.index.labels import Labels, doubts_about
+from sslrun.data.index.place import Place
+from sslrun.data.index.repeats import first_rows
 from sslrun.data.sources.csv_list import Table
+from sslrun.data.sources.list_labels import LabelColumns
+from sslrun.data.sources.list_paths import LONGEST_PATH, Finder, is_path
+from sslrun.data.sources.list_splits import SplitColumn
+from sslrun.data.sources.npy_list import NpyPair
 from sslrun.errors import UserError
 
-_DRIVE = re.compile(r"[A-Za-z]:/")
-_NPY_CHUNK = 2**16
+_NOT_A_PATH = f"has a path that is empty, longer than {LONGEST_PATH:,} characters, or no valid text"
 
 
 def list_root(path: str, config: DataConfig) -> str:
     return config.root or os.path.dirname(path)
 
 
-def index_list(path: str, labels_path: str | None, key: str, config: DataConfig, watched: list[str]) -> Index:
+def index_list(place: Place, labels_path: str | None, watched: list[str]) -> Index:
+    """Return the index of a list. `watched` gains the paths whose change would outdate it."""
+    path = place.path
+    key = place.key
     paths.require_file(path, key, "Give a list of images, or use data=folder.")
-    if config.root:
-        paths.require_folder(config.root, "data.root")
+    if place.config.root:
+        paths.require_folder(place.config.root, place.key_for("root"))
     watched.append(path)
-    finder = _Finder(list_root(path, config), key, root_given=config.root is not None)
-    warnings: list[str] = []
+    finder = Finder(place)
     with open(path, "rb") as file:
         start = file.read(6)
     if start == b"\x93NUMPY":
-        if labels_path is None and path.endswith("_images.npy"):  # As VISSL's scripts name a pair.
-            sibling = path.removesuffix("images.npy") + "labels.npy"
-            watched.append(sibling)
-            if os.path.exists(sibling):
-                labels_path = sibling
-        if labels_path:
-            watched.append(labels_path)
-        rows = _npy_rows(path, labels_path, key, finder)
+        index = _index_npy(place, _labels_file(path, labels_path, watched), finder)
     elif start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")) or paths.starts_as_image(path):
         raise UserError(f"{key}: {path!r} is not a text file.\nSave the list as CSV, or as one path a line.")
     elif labels_path:
         raise UserError(f"{key}: a file of labels goes only with a .npy list.\nPut the labels in a column of {path!r}.")
     else:
-        table = Table(path, key, config.encoding, config.label_column, finder.resolve)
-        finder.settle(table.first_paths())
-        rows = table.rows()
-        warnings = table.warnings
-    labels = Labels()
-
-    def names() -> Iterator[str]:
-        for name, label in rows:
-            labels.add(label)
-            yield finder.name(name)
-
-    index = Index.of(Names.of(names()), labels.by_value())
-    index.warnings = finder.warnings + warnings + doubts_about(index.classes, key)
+        index = _index_table(place, finder)
+    if not len(index.labels):
+        raise UserError(f"{key}: no image of {path!r} remains.\ndata.exclude may leave out too much.")
+    if finder.extension:  # The files, and not the list, have said which extension each has.
+        watched += {os.path.dirname(os.path.join(finder.root, name)) or "." for name in index.names}
+    index.warnings = finder.warnings + index.warnings
     if len(index.labels) > 20 and len(np.unique(index.labels)) == len(index.labels):
         index.warnings.append(
             f"{key}: no two images share a label, so these may be row numbers. data.label_column chooses, or is none."
@@ -65,96 +58,77 @@ def index_list(path: str, labels_path: str | None, key: str, config: DataConfig,
     return index
 
 
-class _Finder:
-    """Maps paths as a list spells them to the files on this machine."""
-
-    def __init__(self, root: str, key: str, root_given: bool) -> None:
-        self._root = root
-        self._key = key
-        self._root_given = root_given
-        self._prefix = ""
-        self.warnings: list[str] = []
-
-    def name(self, written: str) -> str:
-        name = written.replace("\\", "/").removeprefix(self._prefix).removeprefix("./")
-        if name.startswith("~/"):
-            return os.path.expanduser(name)
-        if name.isascii():
-            return name
-        # A list and a file system may spell an accent differently.
-        spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
-        forms = list(dict.fromkeys(map(paths.for_the_system, spellings)))
-        if len(forms) == 1:
-            return forms[0]
-        return next(filter(self._exists, forms), forms[0])
-
-    def resolve(self, written: str) -> str | None:
-        """Return the file's path, or None if there is no such file."""
-        name = self.name(written)
-        name = name.removeprefix(self._foreign_prefix(name))
-        if not self._exists(name):
-            return None
-        return os.path.join(self._root, name)
-
-    def settle(self, first: list[str]) -> None:
-        """Learn which start of the paths `data.root` stands for, or refuse a list whose first files are all missing."""
-        names = [self.name(written) for written in first]
-        if any(map(self._exists, names)):
-            return
-        prefixes = list(filter(None, map(self._foreign_prefix, names)))
-        if prefixes:
-            self._prefix = min(prefixes, key=len)
-            self.warnings.append(f"{self._key}: reading the list's {self._prefix!r} as {self._root!r}.")
-            return
-        if not names:
-            raise UserError(f"{self._key}: the list names no images.\nGive one path a row, with its extension.")
-        looked_for = names[0]
-        if not _DRIVE.match(looked_for):
-            looked_for = os.path.join(self._root, looked_for)
-        raise UserError(
-            f"{self._key}: none of the list's first {len(names)} files exists, such as {looked_for!r}.\n"
-            "Set data.root to the folder at which its paths start."
-        )
-
-    def _foreign_prefix(self, name: str) -> str:
-        """Return the shortest start of another machine's absolute path that the root can stand for."""
-        if (_DRIVE.match(name) or (self._root_given and name.startswith("/"))) and not self._exists(name):
-            for slash in re.finditer("/+", name):
-                if self._exists(name[slash.end() :]):
-                    return name[: slash.end()]
-        return ""
-
-    def _exists(self, name: str) -> bool:
-        return os.path.isfile(os.path.join(self._root, name))
+def _labels_file(path: str, named: str | None, watched: list[str]) -> str | None:
+    if named:
+        watched.append(named)
+        return named
+    if not path.endswith("_images.npy"):
+        return None
+    sibling = path.removesuffix("images.npy") + "labels.npy"  # As VISSL's scripts name a pair.
+    watched.append(sibling)
+    return sibling if os.path.exists(sibling) else None
 
 
-def _npy_rows(path: str, labels_path: str | None, key: str, finder: _Finder) -> Iterable[tuple[str, str]]:
-    names = _column(path, key)
-    if names.dtype.kind not in "US":
-        raise UserError(f"{key}: {path!r} holds {names.dtype} numbers, and not paths.")
-    finder.settle(list(_texts(names[:100])))
-    if labels_path is None:
-        return ((name, "") for name in _texts(names))
-    paths.require_file(labels_path, f"the labels of {key}", "Give a .npy file.")
-    labels = _column(labels_path, f"the labels of {key}")
-    if len(labels) != len(names):
-        raise UserError(f"{key}: {path!r} has {len(names):,} paths, and {labels_path!r} has {len(labels):,} labels.")
-    return zip(_texts(names), _texts(labels), strict=True)
+def _index_npy(place: Place, labels_path: str | None, finder: Finder) -> Index:
+    if place.config.split:
+        raise UserError(f"{place.key_for('split')} has no meaning for a .npy list, which has no splits.\nLeave it out.")
+    pair = NpyPair(place.path, labels_path, place.key)
+    finder.settle(pair.first_paths())
+    exclusion = Exclusion(place.config.exclude)
+
+    def names() -> Iterator[str]:
+        for row, written in pair.paths():
+            if not is_path(written):
+                raise UserError(f"{place.key}: row {row} of {place.path!r} {_NOT_A_PATH}.\nCorrect or remove it.")
+            name = finder.name(written)
+            if not exclusion.matches(name):
+                pair.add_label(row)
+                yield name
+
+    listed, warnings = _each_image_once(Names.of(names()), pair.labels, place)
+    index = Index.of(listed, pair.labelling())
+    index.warnings = warnings + doubts_about(index.classes, place.key)
+    return index
 
 
-def _column(path: str, key: str) -> np.ndarray:
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
-        raise UserError(
-            f"{key}: {path!r} is not a plain .npy array: {str(error).rstrip('.')}.\n"
-            "Save it with np.save(path, np.array(values, dtype=str))."
-        ) from None
-    if array.ndim == 0 or array.size != len(array):
-        raise UserError(f"{key}: {path!r} has the shape {array.shape}.\nGive one value for each image.")
-    return array.reshape(-1)
+def _index_table(place: Place, finder: Finder) -> Index:
+    table = Table(place, finder)
+    split = SplitColumn(table.columns, place)
+    label_columns = LabelColumns(table.columns, split.column, place)
+    exclusion = Exclusion(place.config.exclude)
+
+    def names() -> Iterator[str]:
+        for line, cells in table.rows():
+            if not split.keeps(cells):
+                continue
+            written = cells[table.columns.image]
+            if not is_path(written):
+                raise table.columns.file.refusal(line, _NOT_A_PATH, "Correct or remove it.")
+            name = finder.name(written)
+            if not exclusion.matches(name):
+                label_columns.add(line, cells)
+                yield name
+
+    rows = Names.of(names())
+    warnings = table.warnings + split.verdict()
+    listed, repeats = _each_image_once(rows, label_columns.labels, place)
+    index = Index.of(listed, label_columns.labelling())
+    index.warnings = warnings + repeats + label_columns.warnings
+    return index
 
 
-def _texts(array: np.ndarray) -> Iterator[str]:
-    for start in range(0, len(array), _NPY_CHUNK):
-        yield from map(os.fsdecode if array.dtype.kind == "S" else str, array[start : start + _NPY_CHUNK].tolist())
+def _each_image_once(rows: Names, labels: Labels, place: Place) -> tuple[Names, list[str]]:
+    """Return the names without repeats, and a warning if there were any. `labels` is changed to match."""
+    first = first_rows(rows)
+    is_first = first == np.arange(len(first))
+    if is_first.all():
+        return rows, []
+    found = (
+        f"{place.key}: {len(first):,} rows name {is_first.sum():,} images, "
+        f"and {rows[int(np.argmin(is_first))]!r} is the first to repeat."
+    )
+    if place.config.repeated_rows == "keep":
+        return rows, [f"{found} Each row counts as an image, as data.repeated_rows=keep says."]
+    labels.merge(np.cumsum(is_first)[first] - 1)
+    names = Names.of(itertools.compress(rows, is_first))
+    return names, [f"{found} Each image counts once, and has the labels of all its rows."]

@@ -2,75 +2,131 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import PurePath
 
 from sslrun.data.index import paths
-from sslrun.data.index.index import Index, Names
-from sslrun.data.index.labels import Labels, canonical
+from sslrun.data.index.exclusion import Exclusion, pattern_for
+from sslrun.data.index.index import Index
+from sslrun.data.index.labels import canonical
+from sslrun.data.index.layout import index_by_folders
+from sslrun.data.index.own_output import is_part_of_a_pack, own_entries
+from sslrun.data.index.place import Place
 from sslrun.data.index.sieve import Sieve
 from sslrun.errors import UserError
 
+MOST_LEVELS = 100
+MOST_VISITS = 100
+"""Symbolic links may lead to one folder this often. Links to folders of links can multiply without end."""
 
-def index_folder(root: str, key: str, min_classes: int, watched: list[str]) -> Index:
-    """Return the index of the images below `root`.
+_SOURCE_OF_ENDING = {".tar": "shards", ".zip": "zip", ".parquet": "parquet"}
 
-    `key` names the folder in messages. `watched` gains the paths whose change would outdate the index.
-    """
-    paths.require_folder(root, key, "Give a folder of images, or use data=filelist for a list or data=shards for tars.")
+
+def index_folder(place: Place, watched: list[str]) -> Index:
+    """Return the index of the images below a folder. `watched` gains the paths whose change would outdate it."""
+    root = place.path
+    cure = "Give a folder of images, or use data=filelist for a list, or data=shards, data=zip or data=parquet."
+    paths.require_folder(root, place.key, cure)
 
     def images(sieve: Sieve) -> Iterator[str]:
-        for name in walk(root, watched):
+        for name in walk(root, watched, place.config.exclude):
             if sieve.admits(name, functools.partial(paths.start_of, f"{root}/{name}")):
                 yield name
 
     sieve = Sieve()
-    index = index_by_top_folder(images(sieve), min_classes)
+    index = index_by_folders(images(sieve), place, is_folder=True)
     if sieve.has_missed_the_images:
         sieve = Sieve(arrays=True)
-        index = index_by_top_folder(images(sieve), min_classes)
-    index.warnings = sieve.warnings(key)
+        index = index_by_folders(images(sieve), place, is_folder=True)
+    index.warnings = sieve.warnings(place.key) + index.warnings
     if not len(index.labels):
-        looked_for = f"Looked for {' '.join(sorted(paths.EXTENSIONS))}."
-        if any(name.endswith(".tar") for name in walk(root, [])):
-            looked_for += " For its tar files, use data=packed or data=shards."
-        raise UserError("\n".join([f"{key}: {root!r} holds no images.", *(index.warnings or [looked_for])]))
+        raise UserError("\n".join([f"{place.key}: {root!r} holds no images.", *index.warnings, *_cures(place, index)]))
     return index
 
 
-def index_by_top_folder(names: Iterable[str], min_classes: int) -> Index:
-    """Return an index in which each image's class is its top-level folder, given at least `min_classes` of them."""
-    labels = Labels()
+def _cures(place: Place, index: Index) -> list[str]:
+    """Return the lines that say what to do about a folder without images."""
+    train = os.path.join(place.path, "train")
+    for folder in (place.path, train):
+        if os.path.isdir(folder) and is_part_of_a_pack(os.listdir(folder)):
+            return ["For a pack, type: data=packed"]
+    endings = {os.path.splitext(name)[1].lower() for name in walk(place.path, [], place.config.exclude)}
+    for ending, source in _SOURCE_OF_ENDING.items():
+        if ending in endings and not place.is_validation:
+            return [f"For its {ending} files, type: data={source}"]
+    if place.config.exclude:
+        return [f"data.exclude={place.config.exclude} may leave out too much."]
+    if index.warnings:
+        return []
+    return [f"Looked for {' '.join(sorted(paths.EXTENSIONS))}."]
 
-    def labelled() -> Iterator[str]:
+
+def walk(root: str, watched: list[str], exclude: str | None = None) -> Iterator[str]:
+    """Yield the files below a folder in the order of their paths, except hidden ones and sslrun's own."""
+    return _Walk(root, watched, Exclusion(exclude)).files("", [os.path.realpath(root)])
+
+
+class _Walk:
+    def __init__(self, root: str, watched: list[str], exclusion: Exclusion) -> None:
+        self._root = root
+        self._watched = watched
+        self._exclusion = exclusion
+        self._visits: Counter[str] = Counter()
+
+    def files(self, prefix: str, trail: list[str]) -> Iterator[str]:
+        """Yield the files below `prefix`. `trail` has the real path of each folder from the root to that one."""
+        if len(trail) > MOST_LEVELS + 1:
+            start = "/".join(prefix.split("/")[:3])
+            raise UserError(
+                f"The folders in {os.path.join(self._root, start)!r} are nested more than {MOST_LEVELS} deep.\n"
+                f"Remove them, or leave them out with data.exclude={pattern_for(start)}."
+            )
+        names, links = self._entries(prefix)
         for name in names:
-            labels.add(name[: max(0, name.find("/"))])
-            yield name
-
-    return Index.of(Names.of(labelled()), labels.by_name(min_classes))
-
-
-def walk(folder: str, watched: list[str], prefix: str = "", ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Yield the visible files below a folder, in the order of their paths."""
-    real = os.path.realpath(folder)
-    # A symbolic link that leads back up, perhaps to above the root, where the validation images may be.
-    if any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
-        return
-    watched.append(folder)
-    names = []
-    with os.scandir(folder) as scan:
-        for entry in scan:
-            if paths.is_hidden(entry.name) or entry.name == "lost+found":
+            if self._exclusion.matches(prefix + name):
                 continue
-            if entry.is_symlink():
-                # A broken link to an image counts as one, and is reported when it is read.
-                names.append(entry.name + "/" * os.path.isdir(entry.path))
-                if not paths.named_as_image(entry.name):  # It may come to lead to a folder.
-                    watched.append(entry.path)
-            elif entry.is_dir() or entry.is_file():
-                names.append(entry.name + "/" * entry.is_dir())
-    for name in sorted(sorted(names), key=canonical):
-        if name.endswith("/"):
-            yield from walk(os.path.join(folder, name[:-1]), watched, prefix + name, ancestors | {real})
-        else:
-            yield prefix + name
+            if not name.endswith("/"):
+                yield prefix + name
+                continue
+            real = os.path.join(trail[-1], name[:-1])
+            if name in links:
+                real = os.path.realpath(real)
+                # It leads back up, perhaps to above the root, where the validation images may be.
+                if any(PurePath(ancestor).is_relative_to(real) for ancestor in trail):
+                    continue
+                self._count_visit(real)
+            yield from self.files(prefix + name, [*trail, real])
+
+    def _entries(self, prefix: str) -> tuple[list[str], set[str]]:
+        """Return a folder's sorted entries, with a slash after each subfolder, and the subfolders that are links."""
+        folder = os.path.join(self._root, prefix[:-1]) if prefix else self._root
+        self._watched.append(folder)
+        is_folder = {}
+        links = set()
+        with os.scandir(folder) as scan:
+            for entry in scan:
+                if paths.is_hidden(entry.name) or entry.name == "lost+found":
+                    continue
+                if entry.is_symlink():
+                    # A broken link to an image counts as one, and is reported when it is read.
+                    is_folder[entry.name] = os.path.isdir(entry.path)
+                    if is_folder[entry.name]:
+                        links.add(f"{entry.name}/")
+                    if not paths.named_as_image(entry.name):  # It may come to lead to a folder.
+                        self._watched.append(entry.path)
+                elif entry.is_dir() or entry.is_file():
+                    is_folder[entry.name] = entry.is_dir()
+        if prefix and is_part_of_a_pack(is_folder):
+            return [], set()
+        own = own_entries(folder, is_folder)
+        names = [name + "/" * is_folder[name] for name in is_folder if name not in own]
+        return sorted(sorted(names), key=canonical), links
+
+    def _count_visit(self, real: str) -> None:
+        self._visits[real] += 1
+        if self._visits[real] > MOST_VISITS:
+            raise UserError(
+                f"Symbolic links below {self._root!r} lead to {real!r} more than {MOST_VISITS} times.\n"
+                "Remove the links, or leave them out with data.exclude."
+            )

@@ -1,5 +1,6 @@
 """Reads and writes packs: WebDataset shards with a ready index, in `train/` and perhaps `val/`."""
 
+import json
 import os
 import tarfile
 from pathlib import Path
@@ -10,11 +11,12 @@ import numpy as np
 from sslrun.data.index import paths
 from sslrun.data.index.index import MEMBER, DamagedIndex, Index, Names
 from sslrun.data.index.indexed_source import TAR_HEADER, header_stamp
+from sslrun.data.index.own_output import PACK_INDEX
 from sslrun.data.source import NO_LABEL, Source, labels_of
 from sslrun.errors import UserError
 from sslrun.runtime.atomic_files import flush_to_disk, write_atomically
 
-INDEX_FILE = "index.npz"
+INDEX_FILE = PACK_INDEX
 
 
 def packed_split(path: str, split: str) -> str | None:
@@ -43,7 +45,23 @@ def read_pack_index(folder: str, key: str) -> bytes:
     for shard, end in zip(index.shards, ends, strict=True):
         if not path.with_name(shard).is_file() or path.with_name(shard).stat().st_size < end:
             raise UserError(f"{key}: {str(path.with_name(shard))!r} is missing or cut short.\nCopy it again.")
+    if _drop_unused_numbers(index):
+        return index.to_bytes()
     return content
+
+
+def _drop_unused_numbers(index: Index) -> bool:
+    """Keep only the classes that occur, where an earlier release made one of each number up to the largest label.
+
+    Return whether that has changed the index. A run that began on the pack keeps its own copy.
+    """
+    used = np.setdiff1d(index.labels, NO_LABEL)
+    if not 0 < len(used) < len(index.classes) or index.classes != list(map(str, range(len(index.classes)))):
+        return False
+    index.labels = np.where(index.labels == NO_LABEL, NO_LABEL, np.searchsorted(used, index.labels))
+    index.classes = list(map(str, used))
+    index.label_values = used
+    return True
 
 
 class PackWriter:
@@ -52,6 +70,7 @@ class PackWriter:
     def __init__(self, folder: Path, source: Source, shard_bytes: int) -> None:
         self._folder = folder
         self._source = source
+        self._numbers = np.arange(len(source.classes)) if source.label_values is None else source.label_values
         self._shard_bytes = shard_bytes
         self._members = np.zeros(len(source), MEMBER)
         self._file: BinaryIO | None = None
@@ -67,9 +86,13 @@ class PackWriter:
         offset = self._file.tell() + TAR_HEADER
         stamp = _append(self._file, f"{index:09}.{extension}", content)
         self._members[index] = (len(self.shards) - 1, offset, len(content), stamp)
+        # These are for other programs. sslrun reads the index.
         label = self._source.labels[index]
         if label != NO_LABEL:
-            _append(self._file, f"{index:09}.cls", str(label).encode())
+            _append(self._file, f"{index:09}.cls", str(self._numbers[label]).encode())
+        elif self._source.label_sets is not None:
+            numbers = self._numbers[self._source.label_sets[index]].tolist()
+            _append(self._file, f"{index:09}.json", json.dumps({"label": numbers}).encode())
 
     def close_shard(self) -> None:
         if self._file is not None:

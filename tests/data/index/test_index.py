@@ -12,7 +12,7 @@ from sslrun.data import locate
 from sslrun.data.config import DataConfig
 from sslrun.data.index import cache
 from sslrun.data.index.index import Index, Names
-from sslrun.data.sources import folder
+from sslrun.data.index.layout import index_by_top_folder
 from sslrun.data.splits import open_splits
 from sslrun.errors import UserError
 from sslrun.run_folder import RunFolder, index_name
@@ -36,7 +36,7 @@ def test_an_index_reads_back(count):
 def test_imagenets_names_take_under_eight_bytes_each():
     rng = random.Random(0)
     names = sorted(f"n0{c}/n0{c}_{rng.randrange(30_000)}.JPEG" for c in range(1440764, 1440774) for _ in range(1300))
-    assert len(folder.index_by_top_folder(names, 2).to_bytes()) < 8 * len(names)
+    assert len(index_by_top_folder(names, 2).to_bytes()) < 8 * len(names)
 
 
 @pytest.fixture

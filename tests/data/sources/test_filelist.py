@@ -127,7 +127,9 @@ def test_random_lists_read_back():
         writer.writerows([["A title"]] * rng.randrange(2))
         for row in table:
             writer.writerows([[row[column] for column in order], *[[]] * rng.randrange(2)])
-        source = opened(text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))).train
+        source = opened(
+            text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])), label_separator="none"
+        ).train
         assert [(name, [*source.classes, ""][label]) for name, label in rows_of(source)] == rows, text.getvalue()
 
 
@@ -157,8 +159,9 @@ def test_a_slip_in_a_label_gets_a_warning(label, doubt):
 def test_names_in_any_script_are_found_in_a_job_without_a_locale():
     Path("list.csv").write_text(CLEAN, encoding="utf-8")
     script = (
-        "import os; from sslrun.data.sources.filelist import DataConfig, index_list;"
-        "assert sum(map(os.path.exists, index_list('list.csv', None, '', DataConfig(), []).names)) == 4"
+        "import os; from sslrun.data.sources.filelist import DataConfig, Place, index_list;"
+        "index = index_list(Place('list.csv', '', DataConfig()), None, []);"
+        "assert sum(map(os.path.exists, index.names)) == 4"
     )
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     subprocess.run([sys.executable, "-c", script], env=with_sslrun() | ascii_only, check=True)
@@ -227,12 +230,13 @@ def test_a_missing_image_does_not_switch_to_the_masks():
 
 
 def test_row_numbers_for_labels_get_a_warning():
-    assert "may be row numbers" in opened("".join(f"{row} cat/a.jpg\n" for row in range(30))).warnings[0]
+    numbered = "0 cat/a.jpg\n" + "".join(f"{row} cat/{row}.jpg\n" for row in range(1, 30))
+    assert "may be row numbers" in opened(numbered).warnings[0]
 
 
 def test_padded_class_folders_match_a_lists_numbers():
     for name in ("01", "02"):
-        write_image(Path("held out", name, "1.png"))
+        write_image(Path("held out", name, "1.png"), seed=1)
     splits = opened(lines("{},0{}"), val_path="held out")
     assert splits.val.labels.tolist() == [1, 2] and not splits.warnings
 
@@ -278,7 +282,11 @@ def test_vissls_pairs(labels, dtype):
 
 @pytest.mark.parametrize(
     ("labels", "dtype", "message"),
-    [([1, 2], str, "4 paths.* 2 labels"), (np.eye(4), str, r"shape \(4, 4\)"), ([1] * 4, object, "not a plain .npy")],
+    [
+        ([1, 2], str, "4 paths.* 2 labels"),
+        (2 * np.eye(4), str, r"shape \(4, 4\)"),
+        ([1] * 4, object, "not a plain .npy"),
+    ],
 )
 def test_bad_pairs(labels, dtype, message):
     with pytest.raises(UserError, match=message):

@@ -1,0 +1,105 @@
+"""Reads the one or several labels that a cell of a list, or a label file in a tar file, holds."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable
+
+from sslrun.data.index.labels import Labels
+
+MARKS = {
+    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), 1),
+    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "", "nan"), 0),
+    **dict.fromkeys(("-1", "-1.0", "-1,0"), -1),
+}
+"""In one-hot labels, 1 says that an image has a class and 0 that it has not. -1 leaves that open."""
+
+_NUMBERS = re.compile(r"-?\d+(?:\.0?)?(?:[ ;]+-?\d+(?:\.0?)?)+")
+_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s'"][^,]*)""")
+_WORDS_IN_A_BOX = 5
+_OTHER_SEPARATORS = {";": "';'", ",": "','", " ": "space"}
+"""These are also common inside names, so they divide a cell only on request. The values are as they are typed."""
+
+
+class CellReader:
+    def __init__(
+        self, labels: Labels, separator: str | None, divides_numbers: bool = True, has_boxes: bool = False
+    ) -> None:
+        """`separator` is `data.label_separator`.
+
+        Unless it is set, whole numbers between spaces are several labels only with `divides_numbers`. Where the cells
+        have boxes, each label is followed by four numbers, as in ImageNet's files on Kaggle.
+        """
+        self._labels = labels
+        self._separator = separator
+        self._divides_numbers = divides_numbers
+        self._has_boxes = has_boxes
+        self._has_zeros = False
+
+    def add(self, cell: str) -> None:
+        """Add an image with the labels in this cell."""
+        if cell.isalnum() or self._separator == "none":
+            self._labels.add(cell)
+            return
+        texts = self._divided(cell.strip())
+        # Three labels of a set could not all be 0 or 1.
+        if len(texts) > 2 and all(text and text.lower() in MARKS for text in texts) and not self._has_boxes:
+            self.add_marks((str(position), MARKS[text.lower()]) for position, text in enumerate(texts))
+        else:
+            self._labels.add_several(texts)
+
+    def add_marks(self, marks: Iterable[tuple[str, int]]) -> None:
+        """Add an image with one-hot labels, given as each class with its mark."""
+        classes: dict[int, list[str]] = {1: [], 0: [], -1: []}
+        for name, mark in marks:
+            classes[mark].append(name)
+        self._has_zeros |= bool(classes[0])
+        self._labels.add_several(classes[1], ignored=classes[-1])
+
+    def finish(self) -> None:
+        """Call this after the last image. Where no mark is 0, as in CelebA, -1 takes its place."""
+        if not self._has_zeros:
+            self._labels.forget_ignored()
+
+    def doubts(self, classes: list[str], key: str) -> list[str]:
+        """Return a warning if the classes look like combinations of fewer labels."""
+        if self._separator is not None:
+            return []
+        alone = set(classes)
+        for separator, typed in _OTHER_SEPARATORS.items():
+            combined = {name: _parts(name, separator) for name in classes if separator in name}
+            labels = {part for name in classes for part in combined.get(name, [name])}
+            of_known_labels = sum(alone.issuperset(parts) for parts in combined.values())
+            if combined and (2 * of_known_labels >= len(combined) or 2 * len(labels) <= len(classes)):
+                return [
+                    f"{key}: labels such as {next(iter(combined))[:80]!r} look like several in one cell, and each "
+                    f"combination counts as a class. To divide them, type: data.label_separator={typed}"
+                ]
+        return []
+
+    def _divided(self, cell: str) -> list[str]:
+        if cell.startswith("[") and cell.endswith("]"):
+            return _items(cell)
+        if self._separator == "space":
+            return cell.split()
+        if self._separator:
+            return _parts(cell, self._separator)
+        if self._has_boxes:
+            return cell.split()[::_WORDS_IN_A_BOX]
+        if self._divides_numbers and _NUMBERS.fullmatch(cell):
+            return cell.replace(";", " ").split()
+        return _parts(cell, "|")
+
+
+def _parts(cell: str, separator: str) -> list[str]:
+    return [part.strip() for part in cell.split(separator)]
+
+
+def _items(cell: str) -> list[str]:
+    """Return the items of a list as JSON, Python or NumPy writes it."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return [str(item) for item in json.loads(cell) if isinstance(item, str | int | float)]
+    inside = cell[1:-1].strip()
+    if _NUMBERS.fullmatch(" ".join(inside.split())):
+        return [number.removesuffix(".") for number in inside.replace(";", " ").split()]
+    return ["".join(groups).strip() for groups in _ITEM.findall(inside)]
