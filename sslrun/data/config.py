@@ -141,6 +141,11 @@ class DataConfig(Section):
         operational=True,
         text=True,
     )
+    val_positions: bool = setting(
+        "The validation labels are numbers that count the sorted training classes from 0, as in Caffe's val.txt.",
+        False,
+        operational=True,
+    )
     label_separator: str | None = setting(
         "A file list's cell holds several labels with this text between them, such as `;` or `space`; `none` takes "
         "each cell as one label, and null divides at `|`, in brackets and between whole numbers.",

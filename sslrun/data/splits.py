@@ -12,7 +12,7 @@ from sslrun.data.datasets import NO_DATASETS, Datasets
 from sslrun.data.images.pixel_format import PixelFormat
 from sslrun.data.in_memory import cached_if_small, sample_shapes
 from sslrun.data.index.index import DamagedIndex, Index, is_index
-from sslrun.data.index.labels import match_classes
+from sslrun.data.index.labels import match_classes, named_by_position
 from sslrun.data.index.layout import index_by_top_folder
 from sslrun.data.index.paths import SPLIT_OF_WORD
 from sslrun.data.locate import Location, locate, locate_val_path
@@ -174,6 +174,9 @@ def _open_val(location: Location, config: DataConfig, splits: Splits) -> Source 
     if not len(index.labels):  # Only listing an archive shows whether it has a validation split.
         return None
     splits.warnings += index.warnings
+    if config.val_positions:
+        index.classes = named_by_position(index.classes, splits.train.classes)
+        index.label_values = None
     return location.open(index, config)
 
 

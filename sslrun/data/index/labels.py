@@ -152,10 +152,34 @@ def match_classes(val: Source, classes: list[str], label_values: np.ndarray | No
     if not left_out or not (classes or len(unknown) > 1):
         return []
     examples = f" (such as {', '.join(map(repr, unknown[:3]))})" if unknown else ""
-    return [
+    warning = (
         f"Scores leave out {left_out} of {len(val)} validation images: they are not in a class "
         f"that the training set has{examples}."
-    ]
+    )
+    if left_out == len(val) and all(_class_at(name, classes) is not None for name in unknown):
+        warning += " If they count its sorted classes from 0, as in Caffe's val.txt, type: data.val_positions=true"
+    return [warning]
+
+
+def named_by_position(numbers: list[str], classes: list[str]) -> list[str]:
+    """Return the names of the training classes that these validation labels count from 0."""
+    names = []
+    for number in numbers:
+        name = _class_at(number, classes)
+        if name is None:
+            raise UserError(
+                f"data.val_positions=true, but the validation label {number!r} is no position among the "
+                f"{len(classes):,} training classes.\nCount them from 0, or leave out the key."
+            )
+        names.append(name)
+    return names
+
+
+def _class_at(number: str, classes: list[str]) -> str | None:
+    position = whole_number(number)
+    if position is None or not 0 <= position < len(classes):
+        return None
+    return classes[position]
 
 
 def _match_label_sets(val: Source, classes: list[str], positions: np.ndarray) -> list[str]:

@@ -8,7 +8,8 @@ from sslrun.data.index import paths
 from sslrun.run_folder import RunFolder
 
 PACK_INDEX = "index.npz"
-_VIEWS_PICTURE = "sslrun-views.png"
+_ALWAYS = ("sslrun-views.png", "mlruns", "mlartifacts")
+"""These are the picture of `sslrun check`, and the folders in which MLflow keeps a run's pictures."""
 _RESULT = re.compile(rb'\{\n "format": \d+,\n "protocol"')
 _DEFAULT_RESULT_NAME = re.compile(r".*-[0-9a-f]{8}\.(png|npz)")
 _MOST_RESULTS = 100
@@ -17,10 +18,11 @@ _MOST_RESULTS = 100
 
 def own_entries(folder: str, names: Collection[str]) -> set[str]:
     """Return those of a folder's entries that sslrun wrote, and that might pass for images or hold some."""
-    own = {_VIEWS_PICTURE}
-    run = RunFolder(folder)
-    if run.config.name in names and (run.was_locked() or "step" in run.status()):
-        own |= {entry.name for entry in (run.tensorboard, run.trackers, run.checkpoints, run.start)}
+    own = set(_ALWAYS)
+    if "config.yaml" in names:
+        run = RunFolder(folder)
+        if run.was_locked() or "step" in run.status():
+            own |= {entry.name for entry in (run.tensorboard, run.trackers, run.checkpoints, run.start)}
     if os.path.basename(folder) == "evaluations":
         own.update(filter(_DEFAULT_RESULT_NAME.fullmatch, names))
     results = [name for name in names if name.endswith(".json")]

@@ -4,12 +4,10 @@ The layout is not guessed from the look of the text: it is the one under which t
 exist.
 """
 
-import contextlib
-import csv
+import collections
 import functools
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -58,6 +56,9 @@ class Table:
         self._find_body()
         if not any(map(self._resolve, self._first_paths())) and self._learn_extension(self._first_cells()):
             self._find_body()
+        if not self._body and self._reader.failing_delimiters:
+            # The very first row is at fault, and reading up to it gives the refusal with its line.
+            collections.deque(self._reader.rows(self._reader.failing_delimiters[0]), maxlen=0)
         rows = self._reader.first_rows(self._delimiter)
         self._header = self._find_header(rows[: rows.index(self._body[0])] if self._body else [])
         width = self._settle_width()
@@ -98,13 +99,12 @@ class Table:
         return [self._path_of(cells) for cells in self._body]
 
     def _rows_by_delimiter(self) -> Iterator[tuple[str | None, list[list[str]]]]:
-        """Yield each delimiter that the first rows allow, with the columns in which paths are looked for."""
+        """Yield each delimiter with the first rows, cut to the columns in which paths are looked for."""
         # Plain text has no columns that a key could count.
         has_columns = re.search(r"\.\.|,", self._place.config.label_column or "")
         for delimiter in self._reader.delimiters:
             if delimiter or not has_columns:
-                with contextlib.suppress(csv.Error):
-                    yield delimiter, [cells[:SEARCHED_COLUMNS] for cells in self._reader.first_rows(delimiter)]
+                yield delimiter, [cells[:SEARCHED_COLUMNS] for cells in self._reader.first_rows(delimiter)]
 
     def _first_cells(self) -> list[str]:
         """Return some cells of the first rows, which are the likelier to be ids the earlier they come."""
@@ -211,7 +211,7 @@ class Table:
         return _used_width(self._header)
 
     def _usual_width(self) -> int:
-        widths = Counter(map(len, self._body))
+        widths = collections.Counter(map(len, self._body))
         if not widths:
             return 0
         commonest, _ = widths.most_common(1)[0]

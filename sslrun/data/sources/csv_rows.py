@@ -32,13 +32,19 @@ class RowReader:
         self._resolve = resolve
         self._head = head_of(line for line in file.lines() if line.strip(_PADDING + ',;"'))
         self._first_rows: dict[str | None, list[list[str]]] = {}
+        self.failing_delimiters: list[str | None] = []
         # The module's own limit is below the length of a run-length mask.
         csv.field_size_limit(LONGEST_LINE)
 
     def first_rows(self, delimiter: str | None) -> list[list[str]]:
-        """Return the first rows that are not blank. Raise csv.Error if the delimiter does not suit them."""
+        """Return the first rows that are not blank. They end before any that is not valid CSV."""
         if delimiter not in self._first_rows:
-            self._first_rows[delimiter] = [cells for _, cells in self._split(self._head, delimiter)]
+            rows = self._first_rows[delimiter] = []
+            try:
+                for _, cells in self._split(self._head, delimiter):
+                    rows.append(cells)
+            except csv.Error:
+                self.failing_delimiters.append(delimiter)
         return self._first_rows[delimiter]
 
     def rows(self, delimiter: str | None) -> Iterator[Row]:

@@ -131,4 +131,4 @@ def _each_image_once(rows: Names, labels: Labels, place: Place) -> tuple[Names, 
         return rows, [f"{found} Each row counts as an image, as data.repeated_rows=keep says."]
     labels.merge(np.cumsum(is_first)[first] - 1)
     names = Names.of(itertools.compress(rows, is_first))
-    return names, [f"{found} Each image counts once, and has the labels of all its rows."]
+    return names, [f"{found} Each image counts once. One whose rows differ has several labels."]

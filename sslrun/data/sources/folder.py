@@ -29,8 +29,10 @@ def index_folder(place: Place, watched: list[str]) -> Index:
     cure = "Give a folder of images, or use data=filelist for a list, or data=shards, data=zip or data=parquet."
     paths.require_folder(root, place.key, cure)
 
+    exclusion = Exclusion(place.config.exclude)
+
     def images(sieve: Sieve) -> Iterator[str]:
-        for name in walk(root, watched, place.config.exclude):
+        for name in walk(root, watched, exclusion):
             if sieve.admits(name, functools.partial(paths.start_of, f"{root}/{name}")):
                 yield name
 
@@ -51,7 +53,7 @@ def _cures(place: Place, index: Index) -> list[str]:
     for folder in (place.path, train):
         if os.path.isdir(folder) and is_part_of_a_pack(os.listdir(folder)):
             return ["For a pack, type: data=packed"]
-    endings = {os.path.splitext(name)[1].lower() for name in walk(place.path, [], place.config.exclude)}
+    endings = {os.path.splitext(name)[1].lower() for name in walk(place.path, [], Exclusion(place.config.exclude))}
     for ending, source in _SOURCE_OF_ENDING.items():
         if ending in endings and not place.is_validation:
             return [f"For its {ending} files, type: data={source}"]
@@ -62,13 +64,13 @@ def _cures(place: Place, index: Index) -> list[str]:
     return [f"Looked for {' '.join(sorted(paths.EXTENSIONS))}."]
 
 
-def walk(root: str, watched: list[str], exclude: str | None = None) -> Iterator[str]:
+def walk(root: str, watched: list[str], exclusion: Exclusion | None = None) -> Iterator[str]:
     """Yield the files below a folder in the order of their paths, except hidden ones and sslrun's own."""
-    return _Walk(root, watched, Exclusion(exclude)).files("", [os.path.realpath(root)])
+    return _Walk(root, watched, exclusion).files("", [os.path.realpath(root)])
 
 
 class _Walk:
-    def __init__(self, root: str, watched: list[str], exclusion: Exclusion) -> None:
+    def __init__(self, root: str, watched: list[str], exclusion: Exclusion | None) -> None:
         self._root = root
         self._watched = watched
         self._exclusion = exclusion
@@ -80,11 +82,11 @@ class _Walk:
             start = "/".join(prefix.split("/")[:3])
             raise UserError(
                 f"The folders in {os.path.join(self._root, start)!r} are nested more than {MOST_LEVELS} deep.\n"
-                f"Remove them, or leave them out with data.exclude={pattern_for(start)}."
+                + self._cure(pattern_for(start))
             )
         names, links = self._entries(prefix)
         for name in names:
-            if self._exclusion.matches(prefix + name):
+            if self._exclusion and self._exclusion.matches(prefix + name):
                 continue
             if not name.endswith("/"):
                 yield prefix + name
@@ -128,5 +130,10 @@ class _Walk:
         if self._visits[real] > MOST_VISITS:
             raise UserError(
                 f"Symbolic links below {self._root!r} lead to {real!r} more than {MOST_VISITS} times.\n"
-                "Remove the links, or leave them out with data.exclude."
+                + self._cure("PATTERN")
             )
+
+    def _cure(self, pattern: str) -> str:
+        if self._exclusion is None:
+            return "Remove them."
+        return f"Remove them, or leave them out with data.exclude={pattern}."

@@ -30,6 +30,7 @@ class JsonRows:
 
     def __init__(self, file: TextFile) -> None:
         self._file = file
+        self.failing_delimiters: list[str | None] = []
         self._document = None
         if file.path.lower().endswith(".json"):
             self._document = _records_of_document(file)

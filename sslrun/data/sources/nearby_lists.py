@@ -21,7 +21,7 @@ _USUAL_NAMES = ("metadata.jsonl", "metadata.csv", "labels.csv", "_annotations.cs
 """These are asked for by name, since a folder of images is too large to search."""
 _LEVELS_ABOVE = 4
 _MOST_LISTS = 20
-_MOST_WORDS = 40
+_WORDS_A_LINE = 12
 
 
 def advice_on_labels(place: Place, index: Index) -> list[str]:
@@ -52,8 +52,9 @@ def _keys_for_lists(place: Place, first_image: str) -> Iterator[dict[str, str]]:
     images = os.path.dirname(os.path.join(folder, first_image))
     for path in _lists_near(folder)[:_MOST_LISTS]:
         words = _first_words(path)
+        is_usual = os.path.dirname(path) == folder and os.path.basename(path) in _USUAL_NAMES
         for root in dict.fromkeys((os.path.dirname(path), folder, images)):
-            if any(names_an_image_in(root, word) for word in words):
+            if is_usual or any(names_an_image_in(root, word) for word in words):
                 with contextlib.suppress(UserError, OSError):
                     yield from _keys_if_it_has_labels(place, path, root)
 
@@ -79,7 +80,7 @@ def _first_words(path: str) -> list[str]:
     """Return words of the first lines. If none names an image, the file is not worth parsing."""
     words = []
     for line in paths.start_of(path).decode(errors="replace").splitlines()[:4]:
-        words += re.findall(r'[^\s,;|"]+', line)[: _MOST_WORDS // 4]
+        words += re.findall(r'[^\s,;|"]+', line)[:_WORDS_A_LINE]
     return list(filter(is_path, words))
 
 

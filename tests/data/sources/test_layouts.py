@@ -55,6 +55,16 @@ def test_tiny_imagenet(keys):
     assert (both(splits), splits.warnings, typed) == ((TRAIN, VAL), [], 2)
 
 
+def test_imagenet_with_caffes_list_of_class_numbers():
+    write_images(*(f"train/{label}/{name}" for name, (label,) in TRAIN.items()), *(f"val/{name}" for name in VAL))
+    write_lines("val.txt", *(f"{name} {CLASSES.index(label)}" for name, (label,) in VAL.items()))
+    splits, typed = following_advice(path="train", val_path="val")
+    assert (both(splits), splits.warnings, typed) == ((TRAIN, VAL), [], 2)
+    write_lines("val.txt", "val/val_0.JPEG 3")
+    with pytest.raises(UserError, match="'3' is no position among the 3 training classes"):
+        opened(path="train", val_path="val.txt", val_positions=True)
+
+
 def test_a_flat_validation_folder_without_a_list_is_told_what_it_needs():
     write_images("train/a/1.png", "train/b/1.png", "val/1.png")
     (warning,) = opened(path="train", val_path="val").warnings
@@ -171,10 +181,14 @@ def test_yolos_roots(form):
 
 def test_splits_inside_each_class_or_inside_a_tar_file_are_left_out():
     names = [f"{label}/{split}/{label}-{split}.png" for label in ("bottle", "cable") for split in ("train", "test")]
-    tar_of("all.tar", *names)
+    tar_of("all.tar", *names, "cable/train/more.png")
     for keys in ({"path": "loose"}, {"name": "shards", "path": "all.tar"}):
         splits, _ = following_advice(**keys)
-        assert labels_by_file(splits.train) == {"bottle-train.png": ["bottle"], "cable-train.png": ["cable"]}
+        assert labels_by_file(splits.train) == {
+            "bottle-train.png": ["bottle"],
+            "cable-train.png": ["cable"],
+            "more.png": ["cable"],
+        }
 
 
 def test_shards_of_several_splits():
