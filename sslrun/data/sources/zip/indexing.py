@@ -9,9 +9,9 @@ import numpy as np
 from sslrun.data.config import DataConfig
 from sslrun.data.index.index import Index, Names
 from sslrun.data.index.labels import canonical
+from sslrun.data.index.layout import index_by_top_folder
 from sslrun.data.index.sieve import Sieve
 from sslrun.data.sources.archive_files import Wanted, files_by_split, no_images, usual_name
-from sslrun.data.sources.folder import index_by_top_folder
 from sslrun.data.sources.zip.contents import ZipContents
 from sslrun.data.sources.zip.split_folders import common_folder, folder_of_split
 from sslrun.errors import UserError
