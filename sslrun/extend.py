@@ -7,7 +7,7 @@ from sslrun.data.batch import Batch
 from sslrun.data.source import NO_LABEL, Source
 from sslrun.data.views.config import ViewsConfig
 from sslrun.errors import UserError
-from sslrun.methods.base import Method, Outputs, encode_views, join_views, project
+from sslrun.methods.base import EncodeSet, Method, Outputs, encode_views, join_views, project
 from sslrun.methods.config import MethodConfig, MomentumConfig, ProjectorConfig
 from sslrun.methods.parts.blocks import sum_over_blocks
 from sslrun.methods.parts.contrastive import log_partition
@@ -16,7 +16,16 @@ from sslrun.methods.parts.dino_head import SelfDistillationConfig, dino_head
 from sslrun.methods.parts.draws import step_generator, to_device
 from sslrun.methods.parts.ema_teacher import Teacher
 from sslrun.methods.parts.frozen_teacher import FrozenTeacher, TeacherOutputs
+from sslrun.methods.parts.instances import (
+    Candidates,
+    InstanceConfig,
+    candidates_from_bank,
+    candidates_from_batch,
+    instance_loss,
+)
+from sslrun.methods.parts.kmeans import kmeans
 from sslrun.methods.parts.masks import blockwise_patch_order, random_patch_order
+from sslrun.methods.parts.memory_bank import BankConfig, MemoryBank
 from sslrun.methods.parts.queue import Queue, fit_queue
 from sslrun.methods.parts.sinkhorn import (
     PrototypeScorer,
@@ -25,6 +34,7 @@ from sslrun.methods.parts.sinkhorn import (
     sinkhorn,
     swapped_prediction,
 )
+from sslrun.methods.parts.tiles import TilesConfig, cut_tiles
 from sslrun.models.backbone import Backbone
 from sslrun.models.config import ModelConfig
 from sslrun.models.heads import Prototypes, mlp
@@ -33,13 +43,18 @@ from sslrun.models.wrapped import Wrapped
 from sslrun.runtime.comm import gather, mean, own_rows, world_size
 from sslrun.schedules import Progress
 from sslrun.seeding import keyed_uniform
-from sslrun.settings import setting
+from sslrun.settings import probability, setting
 
 __all__ = [
     "NO_LABEL",
     "Backbone",
+    "BankConfig",
     "Batch",
+    "Candidates",
+    "EncodeSet",
     "FrozenTeacher",
+    "InstanceConfig",
+    "MemoryBank",
     "Method",
     "MethodConfig",
     "ModelConfig",
@@ -55,24 +70,31 @@ __all__ = [
     "Teacher",
     "TeacherOutputs",
     "TemperedScores",
+    "TilesConfig",
     "TransformerBlock",
     "UserError",
     "ViewsConfig",
     "VisionTransformer",
     "Wrapped",
     "blockwise_patch_order",
+    "candidates_from_bank",
+    "candidates_from_batch",
     "cross_view_entropy",
+    "cut_tiles",
     "dino_head",
     "encode_views",
     "fit_queue",
     "gather",
+    "instance_loss",
     "join_views",
     "keyed_uniform",
+    "kmeans",
     "log_partition",
     "mean",
     "mlp",
     "off_diagonal_squares",
     "own_rows",
+    "probability",
     "project",
     "random_patch_order",
     "setting",

@@ -10,6 +10,8 @@ _SWITCHES = {
     "SLURM.USE_SLURM": "the command sslrun submit",
 }
 
+_FOLLOWS_THE_IMAGES = "nothing: the memory bank has a row for each training image"
+
 ANSWERS = {
     **_SWITCHES,
     "DISTRIBUTED.NUM_NODES": "distributed.nnodes={}",
@@ -49,6 +51,30 @@ ANSWERS = {
     "SLURM.ADDITIONAL_PARAMETERS": "cluster.sbatch, a list of sbatch options",
     "NEAREST_NEIGHBOR.TOPK": "eval.k={}",
     "NEAREST_NEIGHBOR.SIGMA": "eval.temperature={}",
+    "LOSS.nce_loss_with_memory.temperature": "loss.temperature={}",
+    "LOSS.nce_loss_with_memory.loss_type": "loss.nce=true, or false for cross_entropy",
+    "LOSS.nce_loss_with_memory.loss_weights": "loss.puzzle_weight, the first of PIRL's two weights",
+    "LOSS.nce_loss_with_memory.negative_sampling_params.num_negatives": "loss.negatives={}",
+    "LOSS.nce_loss_with_memory.memory_params.momentum": "loss.bank_momentum={}",
+    "LOSS.nce_loss_with_memory.memory_params.embedding_dim": "loss.output_dim={}",
+    "LOSS.nce_loss_with_memory.memory_params.memory_size": _FOLLOWS_THE_IMAGES,
+    "LOSS.nce_loss_with_memory.num_train_samples": _FOLLOWS_THE_IMAGES,
+    "LOSS.deepclusterv2_loss.temperature": "loss.temperature={}",
+    "LOSS.deepclusterv2_loss.num_clusters": "loss.prototypes for the size, and loss.clusterings for the list's length",
+    "LOSS.deepclusterv2_loss.kmeans_iters": "loss.kmeans_iterations={}",
+    "LOSS.deepclusterv2_loss.memory_params.embedding_dim": "loss.output_dim={}",
+    "LOSS.deepclusterv2_loss.num_train_samples": _FOLLOWS_THE_IMAGES,
+    "LOSS.ibot_loss.student_temp": "loss.temperature={}",
+    "LOSS.ibot_loss.warmup_teacher_temp": "loss.teacher_temperature={}",
+    "LOSS.ibot_loss.warmup_teacher_patch_temp": "loss.teacher_temperature={}, which class tokens share",
+    "LOSS.ibot_loss.teacher_temp": "loss.final_teacher_temperature={}",
+    "LOSS.ibot_loss.teacher_patch_temp": "loss.final_teacher_temperature={}, which class tokens share",
+    "LOSS.ibot_loss.warmup_teacher_temp_epochs": "loss.temperature_warmup_epochs={}",
+    "LOSS.ibot_loss.teacher_momentum": "loss.momentum={}",
+    "LOSS.ibot_loss.center_momentum": "loss.center_momentum={}",
+    "LOSS.ibot_loss.center_momentum2": "loss.center_momentum={}, which class tokens share",
+    "LOSS.ibot_loss.lambda2": "loss.patch_weight={}",
+    "DATA.TRAIN.LABEL_TYPE": "nothing: a method always knows its images' indices",
     # Whole sections, for the keys that are not above.
     "DISTRIBUTED": "the keys under distributed",
     "MODEL.FSDP_CONFIG": "distributed=fsdp",
@@ -57,6 +83,9 @@ ANSWERS = {
     "MODEL.WEIGHTS_INIT": "model.weights alone, which finds the trunk in the file",
     "MODEL.TRUNK": "model=NAME",
     "MODEL.HEAD": "the keys under loss",
+    "LOSS.nce_loss_with_memory": "loss=npid or pirl",
+    "LOSS.deepclusterv2_loss": "loss=deepcluster_v2",
+    "LOSS.ibot_loss": "loss=ibot",
     "LOSS": "loss=NAME and the keys under loss",
     "DATA.TRAIN.TRANSFORMS": "the keys under views",
     "DATA": "the keys under data",
@@ -72,6 +101,22 @@ _SWITCHED_OFF = {
     ("CHECKPOINT.CHECKPOINT_ITER_FREQUENCY", "-1"): "use checkpoint.every_steps=null",
 }
 """Values that need an answer of their own."""
+
+RECIPES = {
+    "jigsaw": "jigsaw_imagenet_resnet50",
+    "npid": "npid_imagenet_resnet50",
+    "pirl": "pirl_imagenet_resnet50",
+    "deepcluster_v2": "deepcluster_v2_imagenet_resnet50",
+    "ibot": "ibot_imagenet_vit_small",
+    "rotnet": "rotnet_imagenet_resnet50",
+    "simclr": "simclr_imagenet_resnet50",
+    "moco": "moco_v2_imagenet_resnet50",
+    "swav": "swav_imagenet_resnet50",
+    "barlow_twins": "barlow_twins_imagenet_resnet50",
+    "dino": "dino_imagenet_vit_small",
+    "supervised": "supervised_imagenet_resnet50",
+}
+"""Our recipe for each of VISSL's folders under config/pretrain."""
 
 _SECTIONS = {key.partition(".")[0] for key in ANSWERS}
 _BY_LOWER_CASE = {key.lower(): key for key in ANSWERS}
@@ -90,7 +135,10 @@ def refuse_vissl_overrides(overrides: list[str]) -> None:
 
 def _answer(key: str, value: str) -> str:
     if key.partition("/")[0] == "config":
-        return "use recipe=NAME, or loss=NAME model=NAME data=NAME"
+        folder = f"{key}/{value}".partition("/pretrain/")[2].partition("/")[0]
+        return f"use recipe={RECIPES.get(folder, 'NAME')}, or loss=NAME model=NAME data=NAME"
+    if key.lower() == "loss.name" and f"LOSS.{value}" in ANSWERS:
+        key = f"LOSS.{value}"
     value = {"True": "true", "False": "false"}.get(value, value)
     parts = key.lower().split(".")
     for length in range(len(parts), 0, -1):

@@ -4,13 +4,19 @@ from sslrun.errors import UserError, not_an_option
 from sslrun.methods.barlow_twins import BarlowTwins
 from sslrun.methods.base import Method
 from sslrun.methods.byol import BYOL
+from sslrun.methods.deepcluster_v2 import DeepClusterV2
 from sslrun.methods.dino import DINO
 from sslrun.methods.dinov2 import DINOv2
 from sslrun.methods.distill import Distill
+from sslrun.methods.ibot import IBOT
+from sslrun.methods.ijepa import IJEPA
+from sslrun.methods.jigsaw import Jigsaw
 from sslrun.methods.lejepa import LeJEPA
 from sslrun.methods.mae import MAE
 from sslrun.methods.moco_v2 import MoCoV2
 from sslrun.methods.moco_v3 import MoCoV3
+from sslrun.methods.npid import NPID
+from sslrun.methods.pirl import PIRL
 from sslrun.methods.rotnet import RotNet
 from sslrun.methods.simclr import SimCLR
 from sslrun.methods.simsiam import SimSiam
@@ -37,6 +43,12 @@ METHODS: dict[str, type[Method]] = {
     "rotnet": RotNet,
     "supervised": Supervised,
     "distill": Distill,
+    "ibot": IBOT,
+    "ijepa": IJEPA,
+    "jigsaw": Jigsaw,
+    "npid": NPID,
+    "pirl": PIRL,
+    "deepcluster_v2": DeepClusterV2,
 }
 
 

@@ -15,7 +15,7 @@ _WRAPPERS = r"(?:(?:module|_orig_mod|base_model|trunk|_feature_blocks|backbone|n
 
 _PLACES = {
     # The network that its authors evaluate comes first.
-    "VISSL's teacher": r"(?:classy_state_dict\.)?loss\.momentum_teacher\.(?:module\.)?trunk\.",
+    "VISSL's teacher": r"(?:classy_state_dict\.)?loss\.(?:momentum_)?teacher\.(?:module\.)?trunk\.",
     "VISSL's trunk": r"classy_state_dict\.base_model\.model\.trunk\.",
     "a VISSL trunk": _CONTAINER + r"(?:base_model\.|trunk\.)*_feature_blocks\.",
     "DINO's teacher": _CONTAINER + r"teacher\.(?:module\.)?backbone\.",

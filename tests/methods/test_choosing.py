@@ -23,7 +23,7 @@ def test_the_defaults_take_a_step_on_the_demo(name):
     features = result.outputs["features"]
     assert features.shape == (8, learner.method.backbone.feature_dim) and not features.requires_grad
     with learner.engine.evaluation():  # The last validation batch may hold one image.
-        assert learner.method.loss(learner.engine(step[0][:1]), step[1]).isfinite()
+        assert learner.method.validation_loss(learner.engine(step[0][:1]), step[1]).isfinite()
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -38,7 +38,7 @@ def test_mixed_precision_gives_nearly_the_same_loss_without_reading_the_device(n
     torch.testing.assert_close(*losses, atol=0.02, rtol=0.05)
 
 
-@pytest.mark.parametrize("name", ["mae", "dinov2"])
+@pytest.mark.parametrize("name", ["mae", "dinov2", "ibot", "ijepa"])
 def test_a_method_that_masks_patches_says_that_it_needs_a_vit(name):
     assert "needs one of sslrun's ViTs, and not model=resnet18" in refused(f"loss={name}", "model=resnet18")
     assert config_of(f"loss={name}").model.width == 128

@@ -15,6 +15,11 @@ _SMALL = {
     "prototypes": 11,
     "directions": 9,
     "decoder_heads": 1,
+    "predictor_width": 8,
+    "predictor_depth": 1,
+    "permutations": 7,
+    "negatives": 23,
+    "kmeans_iterations": 2,
     "queue_length": 17,
     "averaged_statistics": "true",
     # With five steps an epoch, each of these changes something within six steps.

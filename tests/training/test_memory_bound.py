@@ -70,8 +70,8 @@ def test_an_image_beyond_the_micro_batch_adds_only_its_embeddings(method, monkey
     monkeypatch.setattr(contrastive, "BLOCK_ELEMENTS", 2**18)
     config = config_of(*with_wide_layers(method), f"train.batch_size={SIZES[1]}", "train.precision=fp32")
     [(step, validation)] = simulated_cuda.on_gpus(1, growth_for_an_image, config)
-    # DINO's centre is updated from the teacher's scores, which exist twice while they are joined.
-    scores = 2 * config.views.global_count * WIDE["prototypes"] * 4 * (method == "dino")
+    # The centres of DINO and iBOT are updated from the teacher's scores, which exist twice while they are joined.
+    scores = 2 * config.views.global_count * WIDE["prototypes"] * 4 * (method in ("dino", "ibot"))
     assert step < 24 * 2**10 + scores
     assert validation < 24 * 2**10
 

@@ -98,6 +98,10 @@ RESNET_FILES = {
     "VISSL, wrapped": lambda state: vissl(behind("base_model._feature_blocks.", state)),
     "VISSL, old": lambda state: {"model_state_dict": behind("trunk._feature_blocks.", state)},
     "VISSL, bare": lambda state: behind("_feature_blocks.", state),
+    "VISSL's NPID or PIRL": lambda state: vissl(
+        behind("_feature_blocks.", state), {"nce_average.memory": torch.ones(5, 2), "nce_average.params": torch.ones(4)}
+    ),
+    "DeepCluster v2": lambda state: behind("module.", state | behind("prototypes.prototypes0.", HEAD)),
     "DINO": dino,
     "MoCo": lambda state: {
         "arch": "resnet18",
@@ -133,12 +137,17 @@ def transformers(state):
     return saved
 
 
+MASK_OF_VISSL = {"patch_masking.masked_embed": torch.ones(1, 2)}
 VIT_FILES = {
     "transformers": transformers,
     "timm": lambda state: state | behind("head.", HEAD),
     "VISSL": vissl,
     "VISSL's DINO": lambda state: vissl(decoy(state), behind("momentum_teacher.trunk.", state)),
     "VISSL's DINO under DDP": lambda state: vissl(decoy(state), behind("momentum_teacher.module.trunk.", state)),
+    "VISSL's iBOT": lambda state: vissl(
+        decoy(state) | MASK_OF_VISSL,
+        {"criterion": {"center": torch.ones(1, 2)}, "teacher": behind("module.trunk.", state | MASK_OF_VISSL)},
+    ),
     "DINO": dino,
     "MAE": lambda state: {"model": state | behind("decoder_pred.", HEAD) | {"mask_token": torch.ones(1, 1, 2)}},
 }
@@ -166,7 +175,7 @@ def test_vit_layouts(layout):
     torch.save(VIT_FILES[layout](reference.state_dict()), "w.pth")
     network = loaded(own_vit(), "w.pth")
     assert_same_features(network, reference)
-    assert network.model.patch_size == 8 and ("teacher" in network.report) == ("DINO" in layout)
+    assert network.model.patch_size == 8 and ("teacher" in network.report) == ("DINO" in layout or "iBOT" in layout)
 
 
 def test_positions_are_resized_as_timm_does_it():

@@ -16,6 +16,7 @@ from sslrun.config.schema import Config
 from sslrun.data.config import DataConfig
 from sslrun.data.images.pixel_format import FORMAT_KEYS, PixelFormat
 from sslrun.errors import UserError
+from sslrun.methods.registry import method_class
 from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone, is_foreign
 from sslrun.models.dry_run import try_training
@@ -116,6 +117,9 @@ def _sides(config: Config) -> dict[int, str]:
     sides.setdefault(views.sizes(size)[-1], "views.local_size")
     for side in sorted(views.all_sizes(size)):
         sides.setdefault(side, "a side in views.stages")
+    for stage in (size, *(views.stages or ())):
+        for side in method_class(config.loss.name).derived_sides(config.loss, views.sizes(size, stage)):
+            sides.setdefault(side, f"the side of a tile of loss={config.loss.name}")
     return sides
 
 

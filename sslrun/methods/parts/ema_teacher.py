@@ -31,7 +31,10 @@ class Teacher(nn.ModuleDict):
 
     def follow(self, student: nn.Module, config: MomentumConfig, progress: Progress) -> None:
         """Move the copies toward the student's submodules, with the momentum of this step."""
-        momentum = cosine(config.momentum, config.final_momentum, progress.fraction)
+        self.move(student, cosine(config.momentum, config.final_momentum, progress.fraction))
+
+    def move(self, student: nn.Module, momentum: float) -> None:
+        """Let the copies keep the share `momentum` of themselves, and take the rest from the student's submodules."""
         # Looked up each time: an engine may have replaced the tensors.
         students = nn.ModuleList(student.get_submodule(name) for name in self)
         torch._foreach_lerp_(list(self.parameters()), acting_parameters(students), 1 - momentum)

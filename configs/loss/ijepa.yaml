@@ -1,0 +1,19 @@
+# @package _global_
+# by_size gives its first value up to data.size=64, and above that its second, the paper's for ImageNet.
+defaults:
+  - override /model: vit_mini
+
+model:
+  sincos: true
+  pooling: mean
+loss:
+  name: ijepa
+  target_blocks: 4
+  target_scale: 0.175
+  target_aspect: [0.75, 1.5]
+  context_scale: 0.27
+  predictor_width: ${by_size:64,384}
+  predictor_heads: ${by_size:2,12}
+  predictor_depth: ${by_size:1,6}
+  momentum: ${by_size:0.99,0.996}
+  final_momentum: 1.0
