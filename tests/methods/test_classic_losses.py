@@ -132,9 +132,9 @@ def test_the_permutations_are_all_different(count, tiles):
 
 def test_a_tile_lies_anywhere_within_its_cell():
     """Each pixel holds its own row and column."""
-    view = torch.stack(torch.meshgrid(torch.arange(16), torch.arange(16), indexing="ij")).expand(60, -1, -1, -1)
-    cells = np.tile(np.arange(9)[::-1], (60, 1))
-    tiles = cut_tiles(view, derive(np.arange(60)), cells, TilesConfig("jigsaw", grid=3, tile_fraction=0.6))
+    view = torch.stack(torch.meshgrid(torch.arange(16), torch.arange(16), indexing="ij")).expand(200, -1, -1, -1)
+    cells = np.tile(np.arange(9)[::-1], (200, 1))
+    tiles = cut_tiles(view, derive(np.arange(200)), cells, TilesConfig("jigsaw", grid=3, tile_fraction=0.6))
     for cell, tile in zip(cells[0], tiles, strict=True):
         shifts = tile[:, :, 0, 0] - 5 * torch.tensor(divmod(cell, 3))
         assert set(map(tuple, shifts.tolist())) == set(itertools.product(range(3), repeat=2))

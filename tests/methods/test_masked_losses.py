@@ -79,7 +79,8 @@ def test_ijepa_predicts_each_block_of_each_image_on_its_own():
 def test_ijepas_targets_are_blocks_outside_of_the_context(grid):
     method = method_of("ijepa")
     contexts, targets = method.masks(KEYS, grid)
-    assert set(contexts.flat) == set(targets.flat) == set(range(grid**2))
+    assert set(contexts.flat) == set(range(grid**2))
+    assert all(set(axis.flat) == set(range(grid)) for axis in np.divmod(targets, grid))
     for context, of_image in zip(contexts[:40], targets, strict=False):
         assert len(set(context)) == len(context) and not set(context) & set(of_image.flat)
         for block in of_image:

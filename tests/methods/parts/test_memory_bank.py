@@ -44,7 +44,7 @@ def test_kmeans_is_lloyds_algorithm_on_the_sphere(monkeypatch):
     monkeypatch.setattr(kmeans_module, "BLOCK_ELEMENTS", 50)
     bank = seeded_bank()
     rows = rows_of(bank)
-    start = rows[[0, 1, 2, 3, 3]]  # The last cluster begins empty.
+    start = torch.cat([rows[:2], -rows[:2], 1e-3 * rows[2:3]])  # The last is too short to get any row.
     expected = start.clone()
     for _ in range(4):
         clusters = (rows @ expected.T).argmax(dim=1)
@@ -52,7 +52,7 @@ def test_kmeans_is_lloyds_algorithm_on_the_sphere(monkeypatch):
             expected[cluster] = F.normalize(rows[clusters == cluster].mean(dim=0), dim=0)
     centroids, clusters = kmeans(bank, start, 4)
     torch.testing.assert_close(centroids, expected, atol=1e-12, rtol=0)
-    assert torch.equal(clusters, (rows @ expected.T).argmax(dim=1))
+    assert torch.equal(centroids[4], start[4]) and torch.equal(clusters, (rows @ expected.T).argmax(dim=1))
 
 
 def written_and_clustered():
