@@ -81,13 +81,19 @@ _VICREG: Keys = {
     "loss.output_dim": 512,
 }
 
+# Random rows would pull good features apart for a whole epoch.
+_BANK: Keys = {"loss.encoded_start": True, "loss.nce": False}
+
 _OF_METHOD: dict[str, Keys] = {
     "simclr": _VIEWS | {"loss.projector": False, "loss.temperature": 0.2},
     "byol": _VIEWS | _BYOL,
     "vicreg": _VIEWS | _VICREG,
     "dino": _VIEWS | _SELF_DISTILLATION,
     "dinov2": _VIEWS | _SELF_DISTILLATION,
-    **dict.fromkeys(("barlow_twins", "lejepa", "moco_v2", "moco_v3", "simsiam", "swav"), _VIEWS),
+    "ibot": _VIEWS | _SELF_DISTILLATION,
+    "npid": _BANK,
+    "pirl": _BANK,
+    **dict.fromkeys(("barlow_twins", "deepcluster_v2", "lejepa", "moco_v2", "moco_v3", "simsiam", "swav"), _VIEWS),
 }
 
 _HEAD_BASE_LR = 2.8e-3

@@ -28,7 +28,7 @@ _MISSING = "???"
 _TIMM_LAYER_SCALE = 1e-5
 """LayerScale starts at this value in timm's DINOv2 and DINOv3."""
 
-_SET_BY_METHODS = ("registers", "layer_scale", "sincos")
+_SET_BY_METHODS = ("registers", "layer_scale", "sincos", "pooling")
 """The YAML files of the methods set these keys for a new network, so their values are no choice of the user's."""
 
 

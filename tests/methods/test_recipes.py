@@ -17,7 +17,7 @@ from tests.support.objects import config_of, started_learner
 
 RECIPES = sorted(path.stem for path in ROOT.glob("configs/recipe/*.yaml"))
 PUBLISHED = [name for name in RECIPES if not name.endswith("_cpu")]
-VIT_SHAPES = {"vit_small": (384, 12), "vit_base": (768, 12), "vit_large": (1024, 24)}
+VIT_SHAPES = {"vit_small": (384, 12), "vit_base": (768, 12), "vit_large": (1024, 24), "vit_huge": (1280, 32)}
 # A ResNet cannot be narrowed, so `make test` steps only one.
 HEAVY = {name for name in RECIPES if "resnet" in name} - {"simclr_cifar10_resnet18"}
 

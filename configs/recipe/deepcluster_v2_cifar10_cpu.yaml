@@ -1,0 +1,14 @@
+# @package _global_
+# CIFAR-10 in class folders: give data.path and data.val_path. Measured in docs/methods.md.
+defaults:
+  - override /data: folder
+  - override /loss: deepcluster_v2
+
+data:
+  size: 32
+train:
+  batch_size: 128
+  epochs: 4
+views:
+  stages: [16, 16, 16, 16, 16, 16, 24]
+  local_count: 0

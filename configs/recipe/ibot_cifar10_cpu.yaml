@@ -1,0 +1,15 @@
+# @package _global_
+# CIFAR-10 in class folders: give data.path and data.val_path. Measured in docs/methods.md.
+defaults:
+  - override /data: folder
+  - override /loss: ibot
+
+data:
+  size: 32
+train:
+  batch_size: 128
+  epochs: 2
+model:
+  patch_size: 8
+views:
+  local_count: 0

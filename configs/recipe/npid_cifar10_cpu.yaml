@@ -1,0 +1,13 @@
+# @package _global_
+# CIFAR-10 in class folders: give data.path and data.val_path. Measured in docs/methods.md.
+defaults:
+  - override /data: folder
+  - override /loss: npid
+
+data:
+  size: 32
+train:
+  batch_size: 128
+  epochs: 5
+views:
+  stages: [16, 16, 16, 16, 16, 16, 24]
