@@ -26,6 +26,7 @@ from sslrun.methods.parts.instances import (
 from sslrun.methods.parts.kmeans import kmeans
 from sslrun.methods.parts.masks import blockwise_patch_order, random_patch_order
 from sslrun.methods.parts.memory_bank import BankConfig, MemoryBank
+from sslrun.methods.parts.mixing import mixed_batch
 from sslrun.methods.parts.queue import Queue, fit_queue
 from sslrun.methods.parts.sinkhorn import (
     PrototypeScorer,
@@ -91,6 +92,7 @@ __all__ = [
     "kmeans",
     "log_partition",
     "mean",
+    "mixed_batch",
     "mlp",
     "off_diagonal_squares",
     "own_rows",
