@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
 from sslrun.data.views.config import ViewsConfig
-from sslrun.methods.base import Method, Outputs, join_views, project
+from sslrun.methods.base import Method, Outputs, join_views
 from sslrun.methods.parts.blocks import sum_over_blocks
 from sslrun.methods.parts.dino_head import SelfDistillationConfig, dino_head
 from sslrun.methods.parts.draws import to_device
@@ -77,9 +77,11 @@ class IBOT(Method):
             return torch.where(to_device(hidden, images)[..., None], self.mask_token, patches)
 
         classes, patches, local = self.backbone.tokens_with_other_sizes(images, keys, local_views, replace=hide)
-        u_classes, u_patches = self._embed(self.head, torch.cat([classes, *local]), patches, len(batch))
+        u_classes = self._embed(self.head, torch.cat([classes, *local]), len(batch))  # [n, views, dim]
+        u_patches = self._embed(self.head, patches, len(batch))  # [n, global views, patches, dim]
         features, patches = cast(VisionTransformer, self.teacher["backbone"]).tokens(images, keys)
-        v_classes, v_patches = self._embed(self.teacher["head"], features, patches, len(batch))
+        v_classes = self._embed(self.teacher["head"], features, len(batch))
+        v_patches = self._embed(self.teacher["head"], patches, len(batch))
         teacher_directions = cast(Prototypes, self.teacher["head"].prototypes).directions()
         # The scores are linear in the embeddings, so the centres need only those of their means.
         means = torch.stack([v_classes.mean(dim=1), v_patches.mean(dim=(1, 2))], dim=1)
@@ -104,14 +106,11 @@ class IBOT(Method):
         turns = blockwise_patch_order(keys, grid, counts).argsort(axis=1)
         return turns < counts[:, None]
 
-    def _embed(self, head: nn.Module, classes: Tensor, patches: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Return unit vectors [n, views, dim] and [n, global views, patches, dim] for the tokens of joined views."""
-        by_view = classes.unflatten(0, (-1, count))  # [views, n, width]
-        by_patch = patches.unflatten(0, (-1, count)).transpose(1, 2)  # [global views, patches, n, width]
-        projections = project(head.get_submodule("mlp"), torch.cat([by_view, by_patch.flatten(0, 1)]))
+    def _embed(self, head: nn.Module, tokens: Tensor, count: int) -> Tensor:
+        """Return unit vectors [n, views, ..., dim] for the `tokens` [views * n, ..., width] of joined views."""
+        projections = head.get_submodule("mlp")(tokens.flatten(0, -2)).unflatten(0, tokens.shape[:-1])
         self._matmul_dtype = projections.dtype
-        embeddings = F.normalize(projections, dim=2)
-        return embeddings[:, : len(by_view)], embeddings[:, len(by_view) :].unflatten(1, by_patch.shape[:2])
+        return F.normalize(projections, dim=-1).unflatten(0, (-1, count)).transpose(0, 1)
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         tau_t = self.config.teacher_temperature_at(progress)

@@ -17,6 +17,7 @@ _SMALL = {
     "decoder_heads": 1,
     "predictor_width": 8,
     "predictor_depth": 1,
+    "predictor_heads": 2,
     "permutations": 7,
     "negatives": 23,
     "kmeans_iterations": 2,
