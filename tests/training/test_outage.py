@@ -84,7 +84,7 @@ def test_an_outage_within_the_limit_that_spans_several_saves_is_undone_at_once(u
     assert_like(unbroken)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("folder", "first", "place"), [("train/ant", 0, "its start"), ("val/ant", 4, "step 6"), ("train/bee", 9, "step 10")]
 )

@@ -2,13 +2,14 @@
 
 import os
 import random
+import shlex
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
-from tests.support.commands import TINY, difference, refused, status_of, train
+from tests.support.commands import TINY, Command, difference, refused, status_of, train
 from tests.support.faults import at_step, send_self
 from tests.support.ranks import wait_for
 
@@ -47,7 +48,7 @@ DAMAGES = {
 
 
 @pytest.mark.parametrize(
-    "damage", [pytest.param(name, marks=() if name in ("cut", "zeros") else pytest.mark.full) for name in DAMAGES]
+    "damage", [pytest.param(name, marks=() if name == "zeros" else pytest.mark.full) for name in DAMAGES]
 )
 def test_damage_to_all_side_files_does_not_block_a_resume(keys, runs, damage):
     shutil.copytree(runs / "stopped", "run")
@@ -59,6 +60,7 @@ def test_damage_to_all_side_files_does_not_block_a_resume(keys, runs, damage):
     assert difference("run", runs / "finished") == 0
 
 
+@pytest.mark.full
 def test_a_folder_in_the_place_of_a_file_is_moved_aside_and_half_written_files_go(keys, runs):
     shutil.copytree(runs / "stopped", "run")
     for name in ("metrics.jsonl", "train.log", "status.json"):
@@ -84,6 +86,7 @@ def test_a_killed_run_that_has_lost_its_checkpoints_keeps_its_history(keys):
     assert Path("run/metrics.jsonl").read_bytes() == history
 
 
+@pytest.mark.full
 def test_a_run_that_was_killed_before_its_first_save_starts_again(keys, runs):
     train(*keys, "run.dir=run", before=at_step(1, send_self(signal.SIGKILL), rank=0), status=1)
     train(*keys, "run.dir=run")
@@ -93,3 +96,11 @@ def test_a_run_that_was_killed_before_its_first_save_starts_again(keys, runs):
 def test_a_folder_whose_name_is_not_utf8_is_refused(keys):
     assert "is not valid UTF-8" in refused(*keys, "run.dir=" + os.fsdecode(b"caf\xe9"))
     assert not os.listdir()
+
+
+@pytest.mark.full
+def test_the_suggested_command_works_for_a_folder_that_looks_like_an_interpolation(keys):
+    output = train(*keys, "train.steps=1", r"run.dir=it's \${seed}")
+    (line,) = [line for line in output.splitlines() if line.startswith("  sslrun export")]
+    Command(*shlex.split(line)[1:]).wait()
+    assert Path("it's ${seed}/backbone.safetensors").exists()

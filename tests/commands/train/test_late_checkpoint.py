@@ -26,7 +26,10 @@ def test_the_second_takes_over_only_its_own_training(images, change, status, wor
     assert words in Command("train", *keys, change, before=plan_as_before_the_first_has_saved).wait(status)
 
 
-@pytest.mark.parametrize(("other", "words"), [("changed", "seed: 1 before, 0 now"), ("lost", "checkpoints are gone")])
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [("changed", "seed: 1 before, 0 now"), pytest.param("lost", "checkpoints are gone", marks=pytest.mark.full)],
+)
 def test_what_happens_between_the_plan_and_the_lock_is_noticed(images, other, words):
     keys = [*images[:2], *TINY, "train.steps=3", "train.precision=fp32", "eval.every_steps=0"]
     train(*keys, "train.stop_at=1", "run.dir=run")
