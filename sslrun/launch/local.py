@@ -31,6 +31,8 @@ Work = Callable[[torch.device, int], Any]
 """A rank's job, given its device and its share of the cores. Rank 0 may return anything that JSON can hold."""
 
 _RESULT_FILE = "result"
+_ROOM_FOR_A_FAILURE = 4096
+"""Each rank has a file of this many bytes from the start, in which it can still report that the disk is full."""
 
 
 class LocalRanks:
@@ -67,6 +69,8 @@ class LocalRanks:
     def start(self) -> list[int | None]:
         """Start the ranks, and return their process ids."""
         self._scratch = self._cleanup.enter_context(temporary_folder())
+        for rank in range(self.count):
+            (self._scratch / str(rank)).write_text(" " * _ROOM_FOR_A_FAILURE)
         self._refresh_heartbeats()
         with contextlib.suppress(OSError):
             sys.stdout.flush()
@@ -206,7 +210,8 @@ def _rank_main(
         failure = describe(error, place.rank)
         status = failure.exit_status
         try:
-            (scratch / str(place.rank)).write_text(json.dumps(dataclasses.asdict(failure)))
+            with open(scratch / str(place.rank), "r+") as file:
+                json.dump(dataclasses.asdict(failure), file)
             (scratch / str(place.rank)).rename(scratch / f"{place.rank}.json")
         except OSError:
             tell(f"error: {failure.message}")

@@ -85,13 +85,18 @@ def open_atomically(path: Path, flush: bool = True) -> Iterator[BinaryIO]:
         os.close(descriptor)
 
 
+def partial_of(path: Path) -> Path:
+    """Return where the new content of a file is prepared, and where a killed writer leaves it."""
+    return path.with_name(f".{path.name}.new")
+
+
 def _open_partial(path: Path) -> tuple[Path, int]:
     """Return the file in which the new content is prepared, and its descriptor.
 
     It has a fixed name, so the next write uses up what a killed one has left. Only a writer that cannot have that
     file to itself takes another.
     """
-    partial = path.with_name(f".{path.name}.new")
+    partial = partial_of(path)
     try:
         return partial, open_locked(partial, patience_s=0)
     except NoLocks:

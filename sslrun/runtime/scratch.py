@@ -16,10 +16,10 @@ LOCK = ".lock"
 
 
 @contextlib.contextmanager
-def temporary_folder() -> Iterator[Path]:
-    """Yield a new folder among the system's temporary files."""
+def temporary_folder(parent: Path | None = None, name: str = "sslrun") -> Iterator[Path]:
+    """Yield a new folder for this machine's work, by default among the system's temporary files."""
     # Where nodes share that place, they may not see each other's locks.
-    with scratch_folder(Path(tempfile.gettempdir()), f"sslrun-on-{socket.gethostname()}-") as folder:
+    with scratch_folder(parent or Path(tempfile.gettempdir()), f"{name}-on-{socket.gethostname()}-") as folder:
         yield folder
 
 

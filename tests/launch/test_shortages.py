@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,18 @@ def cases(quick, *others):
 def test_a_full_disk_is_named(commands, name):
     output = failure_of(commands[name], small_disk("out", 40))
     assert "No space left on device" in output or "MiB free" in output
+
+
+@full
+def test_a_full_disk_is_named_although_it_holds_the_temporary_files_too(commands):
+    mount = small_disk("out", 60)
+
+    def use_one_disk():
+        mount()
+        tempfile.tempdir = os.path.abspath("out")
+
+    output = failure_of(commands["train"], use_one_disk)
+    assert output.count("error: ") == 1 and "No space left on device" in output
 
 
 @pytest.mark.parametrize("name", cases("pack", "train", "check", "embed", "evaluate"))

@@ -8,7 +8,6 @@ import pytest
 
 from sslrun.commands.pack.out_folder import require_empty, unfinished_pack
 from sslrun.errors import UserError
-from sslrun.runtime import locks
 from sslrun.runtime.atomic_files import open_atomically, write_atomically
 from sslrun.runtime.scratch import scratch_folder
 
@@ -96,13 +95,12 @@ def test_a_pack_that_was_killed_while_it_moved_its_splits_out_gives_way(renaming
     }
 
 
-def test_a_pack_takes_over_neither_a_live_one_nor_the_users_files(monkeypatch):
-    monkeypatch.setattr(locks.time, "monotonic", iter(range(100)).__next__)
+def test_a_pack_takes_over_neither_a_live_one_nor_the_users_files():
     with unfinished_pack(Path("out")) as folder:
         with pytest.raises(UserError, match="Another pack is being written"):
             write_pack("second")
         assert folder.is_dir()
-    Path("out/.unfinished").mkdir()
+    Path("out/.unfinished").mkdir(parents=True)
     Path("out/train").mkdir()
     with pytest.raises(UserError, match="it holds 'train'"):
         write_pack("third")

@@ -70,7 +70,10 @@ def run(config: DoctorConfig) -> Report:
     report = Report(running="start")
     _store(report, config.out)
     if found_place() is None:
-        report = _run_on_own_ranks(config, scratch, report)
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # The ranks report a folder that cannot be written.
+                scratch = stack.enter_context(temporary_folder(config.folder, "sslrun-doctor")) / scratch.name
+            report = _run_on_own_ranks(config, scratch, report)
         _store(report, config.out)
         return report
     try:

@@ -9,7 +9,7 @@ import torch
 
 from sslrun.commands.check.footprint import memory_capacity
 from sslrun.errors import UserError
-from sslrun.runtime.atomic_files import nearest_existing
+from sslrun.runtime.atomic_files import nearest_existing, partial_of
 
 _USABLE_MEMORY = 0.8
 """The rest is left to the network, the batches and other programs."""
@@ -24,6 +24,8 @@ def require_room(shape: Sequence[int], out: Path) -> None:
     memory = int(_USABLE_MEMORY * memory_capacity(torch.device("cpu"), ranks_here=1))
     folder = nearest_existing(out.parent)
     disk = shutil.disk_usage(folder).free
+    if partial_of(out).is_file():  # A killed command has left it, and this one writes over it.
+        disk += partial_of(out).stat().st_size
     room = min(memory, disk)
     if needed <= room:
         return
