@@ -9,6 +9,7 @@ BENCHMARKS = {
     "limits": "the time to the first step, memory over a long run, and a contrastive loss on a large batch",
     "pipeline": "the input pipeline on one core",
     "packed": "the input pipeline from a pack",
+    "archives": "zip archives and Parquet files beside a folder",
     "scale": "millions of paths",
     "engines": "each engine's step time and memory",
     "ranks": "the host's work for a step and a save on 8, 64 and 512 ranks",
