@@ -30,7 +30,7 @@ _SOURCES_OF_KEY_WITHOUT_VAL_PATH = {
     **dict.fromkeys(("root", "val_root", "val_labels"), ("filelist", "catalog")),
     "encoding": ("filelist", "catalog", "zip"),
     "split_column": ("filelist", "catalog"),
-    "label_separator": ("filelist", "catalog", "shards"),
+    "label_separator": ("filelist", "catalog", "shards", "parquet"),
     **dict.fromkeys(("image_column", "val_label_column"), ("filelist", "catalog", "parquet", "zip")),
     "label_column": ("filelist", "catalog", "parquet", "zip"),
     "val_split": _SOURCES_OF_KEY["split"],

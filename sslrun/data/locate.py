@@ -10,7 +10,7 @@ from sslrun.data.index.index import Index
 from sslrun.data.index.indexed_source import FileSource, ShardSource
 from sslrun.data.index.place import Place
 from sslrun.data.source import Source
-from sslrun.data.sources.archive_files import Wanted, find_archives, kind_of_archives
+from sslrun.data.sources.archive_files import find_archives, kind_of_archives
 from sslrun.data.sources.filelist import index_list, list_root
 from sslrun.data.sources.folder import index_folder
 from sslrun.data.sources.nearby_lists import advice_on_labels
@@ -67,8 +67,7 @@ class Location(NamedTuple):
 
         def build(watched: list[str]) -> Index:
             if self.kind in _INDEXERS_OF_SPLITS:
-                wanted = Wanted(self.key, config.split, self.is_validation)
-                return _INDEXERS_OF_SPLITS[self.kind](shards_root(self.path), shards, wanted, config, watched)
+                return _INDEXERS_OF_SPLITS[self.kind](place, shards, watched)
             if self.kind == "folder":
                 index = index_folder(place, watched)
                 index.warnings += advice_on_labels(place, index)

@@ -1,11 +1,12 @@
 """Start-up time and memory of `sslrun train` on a folder with millions of paths. Needs Linux.
 
-1,000 class folders are links to one folder, so the paths are many while the files are few.
+1,000 class folders are links to a few folders, so the paths are many while the files are few.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import os
 import random
 import re
@@ -20,6 +21,7 @@ import numpy as np
 from PIL import Image
 
 from sslrun.data.index.cache import SETTLED_S
+from sslrun.data.sources.folder import MOST_VISITS
 from tools.benchmarks.report import print_machine, print_table
 
 CLASSES = 1000
@@ -35,14 +37,19 @@ print(time.process_time() - start, len(listing) / 2**20, resource.getrusage(reso
 
 
 def write_folder(root: Path, paths: int) -> Path:
-    (root / "files").mkdir()
+    folders = [root / f"files{number}" for number in range(math.ceil(CLASSES / MOST_VISITS))]
+    for folder in folders:
+        folder.mkdir()
     (root / "train").mkdir()
     pixels = np.random.default_rng(0).integers(0, 256, (4, 4, 3), np.uint8)
     for number in random.Random(0).sample(range(20 * paths // CLASSES), paths // CLASSES):
         image = Image.fromarray(np.roll(pixels, number)).resize((64, 64), Image.Resampling.BICUBIC)
-        image.save(root / "files" / f"n01440764_{number}.JPEG")
+        name = f"n01440764_{number}.JPEG"
+        image.save(folders[0] / name)
+        for folder in folders[1:]:
+            os.link(folders[0] / name, folder / name)
     for number in range(CLASSES):
-        (root / "train" / f"n{1440764 + 997 * number:08}").symlink_to(root / "files")
+        (root / "train" / f"n{1440764 + 997 * number:08}").symlink_to(folders[number % len(folders)])
     time.sleep(SETTLED_S)
     return root / "train"
 

@@ -6,12 +6,12 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from sslrun.data.index import paths
 from sslrun.data.index.index import Index, Names
+from sslrun.data.index.place import Place
 from sslrun.data.sources.folder import walk
 from sslrun.data.sources.shards import find_shards
 from sslrun.errors import UserError
@@ -19,30 +19,22 @@ from sslrun.errors import UserError
 EXTENSION_OF_KIND = {"parquet": ".parquet", "zip": ".zip"}
 
 _NAMES_JUDGED = 64
+_CHOICES_SHOWN = 8
 _NUMBERED_BY_THE_HUB = re.compile(r"(.+?)-\d{5}-of-\d{5}")
 
 
-class Wanted(NamedTuple):
-    """This says which images of a data set with splits are asked for."""
+def is_optional(place: Place) -> bool:
+    """The validation images that come with the training images need not exist, unless their split is named."""
+    return place.is_validation and place.key == "data.path" and place.config.split is None
 
-    key: str
-    """Messages call the data set by this name."""
-    split: str | None
-    for_validation: bool
 
-    @property
-    def split_key(self) -> str:
-        return "data.val_split" if self.for_validation else "data.split"
+def usual_splits(place: Place) -> tuple[str, ...]:
+    """Return the splits that serve if none is named, the best first."""
+    return ("val", "test") if place.is_validation else ("train",)
 
-    @property
-    def is_optional(self) -> bool:
-        """The validation images that come with the training images need not exist, unless their split is named."""
-        return self.for_validation and self.key == "data.path" and self.split is None
 
-    @property
-    def usual_splits(self) -> tuple[str, ...]:
-        """Return the splits that serve if none is named, the best first."""
-        return ("val", "test") if self.for_validation else ("train",)
+def keys_for_splits(place: Place, splits: Iterable[str]) -> str:
+    return " or ".join(place.keys(split=split) for split in itertools.islice(splits, _CHOICES_SHOWN))
 
 
 def no_images() -> Index:
@@ -96,15 +88,9 @@ def usual_name(split: str) -> str:
     return paths.SPLIT_OF_WORD.get(split.lower(), split)
 
 
-def mentioned_split(name: str) -> str | None:
-    """Return the last split that a name mentions, as `val2017` and `seg_test` do."""
-    words = reversed(re.findall("[a-z]+", name.lower()))
-    return next(filter(None, map(paths.SPLIT_OF_WORD.get, words)), None)
-
-
 def _split_of_file(name: str) -> str | None:
     # On the hub, all that precedes the numbers is the split, so `train_extra` is not `train`.
     numbered = _NUMBERED_BY_THE_HUB.match(posixpath.basename(name))
     if numbered and numbered[1] not in ("data", "part"):
         return usual_name(numbered[1])
-    return mentioned_split(name)
+    return paths.split_of(name)

@@ -1,6 +1,5 @@
 """Indexes a list of image files: text, a table, JSON, or VISSL's .npy pair."""
 
-import itertools
 import os
 from collections.abc import Iterator
 
@@ -10,9 +9,9 @@ from sslrun.data.config import DataConfig
 from sslrun.data.index import paths
 from sslrun.data.index.exclusion import Exclusion
 from sslrun.data.index.index import Index, Names
-from sslrun.data.index.labels import Labels, doubts_about
+from sslrun.data.index.labels import doubts_about
 from sslrun.data.index.place import Place
-from sslrun.data.index.repeats import first_rows
+from sslrun.data.index.repeats import each_image_once, first_rows
 from sslrun.data.sources.csv_list import Table
 from sslrun.data.sources.list_labels import LabelColumns
 from sslrun.data.sources.list_paths import LONGEST_PATH, Finder, is_path
@@ -85,7 +84,8 @@ def _index_npy(place: Place, labels_path: str | None, finder: Finder) -> Index:
                 pair.add_label(row)
                 yield name
 
-    listed, warnings = _each_image_once(Names.of(names()), pair.labels, place)
+    rows = Names.of(names())
+    listed, warnings = each_image_once(rows, first_rows(rows), pair.labels, place)
     index = Index.of(listed, pair.labelling())
     index.warnings = warnings + doubts_about(index.classes, place.key)
     return index
@@ -111,24 +111,7 @@ def _index_table(place: Place, finder: Finder) -> Index:
 
     rows = Names.of(names())
     warnings = table.warnings + split.verdict()
-    listed, repeats = _each_image_once(rows, label_columns.labels, place)
+    listed, repeats = each_image_once(rows, first_rows(rows), label_columns.labels, place)
     index = Index.of(listed, label_columns.labelling())
     index.warnings = warnings + repeats + label_columns.warnings
     return index
-
-
-def _each_image_once(rows: Names, labels: Labels, place: Place) -> tuple[Names, list[str]]:
-    """Return the names without repeats, and a warning if there were any. `labels` is changed to match."""
-    first = first_rows(rows)
-    is_first = first == np.arange(len(first))
-    if is_first.all():
-        return rows, []
-    found = (
-        f"{place.key}: {len(first):,} rows name {is_first.sum():,} images, "
-        f"and {rows[int(np.argmin(is_first))]!r} is the first to repeat."
-    )
-    if place.config.repeated_rows == "keep":
-        return rows, [f"{found} Each row counts as an image, as data.repeated_rows=keep says."]
-    labels.merge(np.cumsum(is_first)[first] - 1)
-    names = Names.of(itertools.compress(rows, is_first))
-    return names, [f"{found} Each image counts once. One whose rows differ has several labels."]

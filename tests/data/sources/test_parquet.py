@@ -242,3 +242,13 @@ def test_without_pyarrow_the_message_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(UserError, match=re.escape("pip install 'sslrun[parquet]'")):
         parquet()
+
+
+def test_an_image_in_several_rows_counts_once_with_all_its_labels():
+    rows = [(0, "a.png"), (1, "a.png"), (0, "a.png"), (0, None), (0, None)]
+    cells = [{"bytes": IMAGES[image], "path": path} for image, path in rows]
+    write_parquet("data.parquet", cells, {"label": ["x", "x|y", "y", "x", "y"]}, row_group_size=2)
+    splits = parquet()
+    assert [IMAGES.index(content) for content, _ in contents(splits.train)] == [0, 1, 0, 0]
+    assert splits.train.label_sets.tolist() == [[1, 1], [1, 1], [1, 0], [0, 1]]
+    assert "5 rows name 4 images" in splits.warnings[0] and len(parquet(repeated_rows="keep").train) == 5

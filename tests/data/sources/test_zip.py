@@ -234,3 +234,17 @@ def test_a_damaged_directory_raises_only_value_error(monkeypatch):
             continue
         assert all(0 <= entry.offset <= entry.offset + entry.stored <= len(whole) for entry in found)
     assert refusals > 100
+
+
+def test_masks_are_not_taken_for_images_in_silence():
+    write_zip(ARCHIVE, [f"set/{kind}/{split}/1.png" for kind in ("images", "masks") for split in ("train", "val")])
+    assert any("data.exclude=masks" in warning for warning in zipped().warnings)
+    splits = zipped(exclude="masks")
+    assert (list(listed(splits.train)), list(listed(splits.val))) == (
+        ["set/images/train/1.png"],
+        ["set/images/val/1.png"],
+    )
+    for name in ("images", "masks"):
+        write_zip(f"two/{name}.zip", ["1.png"])
+    assert any("data.exclude=masks" in warning for warning in zipped("two").warnings)
+    assert len(zipped("two", exclude="masks").train) == 1

@@ -2,15 +2,18 @@
 
 from typing import Any
 
-from sslrun.data.index.labels import Labels
+from sslrun.data.index.label_cells import CellReader
+from sslrun.data.index.labels import Labels, doubts_about
 from sslrun.data.source import Labelling
 
 
 class CellLabels:
     """A cell is empty, a number, a text, a list of those, or a list with a 0 or a 1 for each class."""
 
-    def __init__(self) -> None:
-        self._labels = Labels()
+    def __init__(self, separator: str | None) -> None:
+        """`separator` is `data.label_separator`, which divides a text into several labels."""
+        self.labels = Labels()
+        self._reader = CellReader(self.labels, separator)
         self._classes: dict[str, None] = {}
         self._names: list[str] | None = None
         self._has_flags: bool | None = None
@@ -25,17 +28,26 @@ class CellLabels:
 
     def add(self, cell: Any) -> None:
         """Add an image's labels, or raise ValueError for a number that has no name."""
-        if not isinstance(cell, list):
-            self._labels.add(self._text(cell))
+        if isinstance(cell, str):
+            self._reader.add(cell)
+        elif not isinstance(cell, list):
+            self.labels.add(self._text(cell))
         elif self._has_flags:
-            self._labels.add_several(str(number) for number, flag in enumerate(cell) if flag == 1)
+            self._reader.add_marks((str(number), int(flag == 1)) for number, flag in enumerate(cell))
         else:
-            self._labels.add_several(map(self._text, cell))
+            self.labels.add_several(map(self._text, cell))
 
     def labelling(self) -> Labelling:
+        self._reader.finish()
         if self._classes:
-            return self._labels.by_list(list(self._classes))
-        return self._labels.by_value()
+            return self.labels.by_list(list(self._classes))
+        return self.labels.by_value()
+
+    def doubts(self, classes: list[str], key: str) -> list[str]:
+        """Return warnings about classes that the cells spell out, and that may be meant otherwise."""
+        if self._classes:
+            return []
+        return doubts_about(classes, key) + self._reader.doubts(classes, key)
 
     def _text(self, value: Any) -> str:
         if value is None:

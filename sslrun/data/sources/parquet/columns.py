@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from typing import Any, NamedTuple
 
-from sslrun.data.config import DataConfig
 from sslrun.data.index.labels import canonical
+from sslrun.data.index.place import Place
 from sslrun.errors import UserError, not_an_option
 
 _IMAGE_NAMES = ("image", "img", "jpg", "png", "pixel_values")
@@ -21,13 +21,13 @@ class Columns(NamedTuple):
     """These are the names of a `ClassLabel`, by number."""
 
 
-def choose_columns(file: Any, config: DataConfig, where: str) -> Columns:
+def choose_columns(file: Any, place: Place, where: str) -> Columns:
     """Return the columns of a `pyarrow.parquet.ParquetFile`. Messages about it begin with `where`."""
     features = _features(file.schema_arrow)
     leaves = _binary_leaves(file, features)
-    image = _image_column(list(leaves), file.schema_arrow.names, config.image_column, where)
+    image = _image_column(list(leaves), file.schema_arrow.names, place.config.image_column, where)
     plain = [name for name in file.schema_arrow.names if _may_hold_labels(file, name)]
-    label = _label_column(plain, file.schema_arrow.names, features, config.label_column, where)
+    label = _label_column(plain, file.schema_arrow.names, features, place, where)
     return Columns(image, leaves[image], label, _class_names(features.get(label or "")))
 
 
@@ -80,19 +80,18 @@ def _image_column(binary: list[str], names: list[str], given: str | None, where:
     return candidates[0]
 
 
-def _label_column(
-    plain: list[str], names: list[str], features: dict[str, Any], given: str | None, where: str
-) -> str | None:
-    if given is not None and given.lower() == "none" and given not in names:
+def _label_column(plain: list[str], names: list[str], features: dict[str, Any], place: Place, where: str) -> str | None:
+    given = place.config.label_column
+    if not place.reads_labels:
         return None
     if given is not None:
-        return _named(given, names, plain, "data.label_column")
+        return _named(given, names, plain, place.key_for("label_column"))
     with_classes = [name for name in plain if _class_names(features.get(name))]
     usual = [name for name in with_classes or plain if name.lower() in _LABEL_NAMES]
     candidates = usual or with_classes
     if len(candidates) > 1:
-        choices = ", ".join(f"data.label_column={name}" for name in candidates)
-        raise UserError(f"{where} has several columns of labels.\nAdd {choices} or data.label_column=none.")
+        choices = ", ".join(place.keys(label_column=name) for name in candidates)
+        raise UserError(f"{where} has several columns of labels.\nAdd {choices} or {place.keys(label_column='none')}.")
     return candidates[0] if candidates else None
 
 

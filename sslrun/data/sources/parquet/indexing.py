@@ -3,19 +3,29 @@
 import contextlib
 import os
 import posixpath
+import shlex
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from sslrun.data.config import DataConfig
 from sslrun.data.index import paths
 from sslrun.data.index.index import Index, Names
-from sslrun.data.sources.archive_files import Wanted, files_by_split, mentioned_split, no_images, usual_name
+from sslrun.data.index.place import Place
+from sslrun.data.index.repeats import each_image_once, first_rows
+from sslrun.data.sources.archive_files import (
+    files_by_split,
+    is_optional,
+    keys_for_splits,
+    no_images,
+    usual_name,
+    usual_splits,
+)
 from sslrun.data.sources.parquet.cell_labels import CellLabels
 from sslrun.data.sources.parquet.columns import Columns, choose_columns
 from sslrun.data.sources.parquet.library import pyarrow
 from sslrun.data.sources.parquet.spans import MEMBER, ColumnChunk
+from sslrun.data.sources.shards import shards_root
 from sslrun.errors import UserError, brief, not_an_option
 from sslrun.runtime.progress_bar import progress_bar
 
@@ -25,37 +35,38 @@ _COSTLY_WASTE = 2**21
 """Unpacking so many bytes beside an image takes longer than decoding a photograph."""
 
 
-def index_parquet(root: str, files: list[str], wanted: Wanted, config: DataConfig, watched: list[str]) -> Index:
+def index_parquet(place: Place, files: list[str], watched: list[str]) -> Index:
     """Return the index, which is empty if the wanted split is optional and absent."""
-    shards = _files_of_split(root, files, wanted)
+    root = shards_root(place.path)
+    shards = _files_of_split(root, files, place)
     if not shards:
         return no_images()
     watched += [os.path.join(root, shard) for shard in shards]
-    index = _Indexer(root, shards, wanted.key, config, embedded=True).index()
+    index = _Indexer(place, shards, embedded=True).index()
     if not len(index.labels):  # `Dataset.to_parquet` may write only the paths of local files.
-        index = _Indexer(root, shards, wanted.key, config, embedded=False).index()
+        index = _Indexer(place, shards, embedded=False).index()
     if not len(index.labels):
-        raise UserError(f"{wanted.key}: the Parquet files, such as {shards[0]!r}, hold no images.")
+        raise UserError(f"{place.key}: the Parquet files, such as {shards[0]!r}, hold no images.")
     return index
 
 
-def _files_of_split(root: str, names: list[str], wanted: Wanted) -> list[str]:
+def _files_of_split(root: str, names: list[str], place: Place) -> list[str]:
     """Return the files that hold the wanted split, which are none if it is optional and absent."""
     groups = files_by_split(names)
     splits = [split for split in groups if split is not None]
-    if wanted.split is not None:
-        in_its_folder = [name for name in names if f"/{wanted.split}/" in f"/{name.removesuffix('.parquet')}/"]
-        chosen = groups.get(usual_name(wanted.split)) or in_its_folder
+    if place.config.split is not None:
+        in_its_folder = [name for name in names if f"/{place.config.split}/" in f"/{name.removesuffix('.parquet')}/"]
+        chosen = groups.get(usual_name(place.config.split)) or in_its_folder
         if not chosen:
-            raise not_an_option(wanted.split_key, wanted.split, splits or ["null"])
+            raise not_an_option(place.key_for("split"), place.config.split, splits or ["null"])
     elif len(groups) == 1:
-        chosen = [] if wanted.is_optional else names
+        chosen = [] if is_optional(place) else names
     else:
-        chosen = next((groups[split] for split in wanted.usual_splits if split in groups), [])
-        if not chosen and not wanted.is_optional:
-            choices = " or ".join(f"{wanted.split_key}={split}" for split in splits)
-            raise UserError(f"{wanted.key}: {root!r} has no split `{wanted.usual_splits[0]}`.\nAdd {choices}.")
-    _require_one_subset(root, chosen, wanted.key)
+        chosen = next((groups[split] for split in usual_splits(place) if split in groups), [])
+        if not chosen and not is_optional(place):
+            choices = keys_for_splits(place, splits)
+            raise UserError(f"{place.key}: {root!r} has no split `{usual_splits(place)[0]}`.\nAdd {choices}.")
+    _require_one_subset(root, chosen, place.key)
     return chosen
 
 
@@ -63,38 +74,51 @@ def _require_one_subset(root: str, names: list[str], key: str) -> None:
     """A repository on the hub may have several subsets, such as the same images at two sizes, each with its splits."""
     subsets = sorted(set(map(_subset_of, names)))
     if len(subsets) > 1:
-        choices = "".join(f"\n  {key}={os.path.join(root, subset)}" for subset in subsets[:10])
+        choices = "".join(f"\n  {key}={shlex.quote(os.path.join(root, subset))}" for subset in subsets[:10])
         raise UserError(f"{key}: {root!r} holds {len(subsets)} subsets, each with splits. Choose one:{choices}")
 
 
 def _subset_of(name: str) -> str:
     """Return the folder that holds a file's splits, or the empty text if the file is of no split."""
     parts = name.split("/")
-    depth = next((depth for depth, part in enumerate(parts) if mentioned_split(part)), 0)
+    depth = next((depth for depth, part in enumerate(parts) if paths.split_of(part)), 0)
     return "/".join(parts[:depth])
 
 
 class _Indexer:
-    def __init__(self, root: str, shards: list[str], key: str, config: DataConfig, embedded: bool) -> None:
+    def __init__(self, place: Place, shards: list[str], embedded: bool) -> None:
         """Images are the rows with bytes if they are `embedded`, and otherwise the rows with a path."""
-        self._root = root
+        self._place = place
+        self._root = shards_root(place.path)
         self._shards = shards
-        self._key = key
-        self._config = config
+        self._key = place.key
         self._embedded = embedded
-        self._labels = CellLabels()
+        self._labels = CellLabels(place.config.label_separator)
         self._members = [np.empty(0, MEMBER)]
         self._empty_rows = 0
         self._splits_of_rows: set[str | None] = set()
 
     def index(self) -> Index:
-        index = Index.of(Names.of(self._images()), self._labels.labelling())
+        rows = Names.of(self._images())
+        members = np.concatenate(self._members)
+        first = first_rows(Names.of(self._identities(rows, members)) if self._embedded else rows)
+        names, repeats = each_image_once(rows, first, self._labels.labels, self._place)
+        index = Index.of(names, self._labels.labelling())
         index.container = "parquet"
         if self._embedded:
             index.shards = self._shards
-            index.members = np.concatenate(self._members)
-        index.warnings = list(self._warnings(index))
+            index.members = members
+            if len(index.labels) < len(members):
+                index.members = members[first == np.arange(len(first))]
+        index.warnings = [*repeats, *self._warnings(index), *self._labels.doubts(index.classes, self._key)]
         return index
+
+    def _identities(self, rows: Names, members: np.ndarray) -> Iterator[str]:
+        """Yield a text for each row, which two rows share if they hold the same bytes under the same file name."""
+        for name, member in zip(rows, members, strict=True):
+            shard, size, checksum, *_ = member.item()
+            _, _, file_name = name[len(self._shards[shard]) + 1 :].partition("/")
+            yield f"{size} {checksum} {file_name}" if file_name else name
 
     def _images(self) -> Iterator[str]:
         """Yield each image's name, and note its label and its place."""
@@ -121,7 +145,7 @@ class _Indexer:
                 file = arrow.parquet.ParquetFile(
                     for_arrow, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
                 )
-                yield raw, file, choose_columns(file, self._config, where)
+                yield raw, file, choose_columns(file, self._place, where)
             except (arrow.ArrowException, OSError, ValueError) as error:
                 if getattr(error, "errno", None):  # The file system has failed, and not the file.
                     raise
@@ -141,7 +165,7 @@ class _Indexer:
             labels = _cells(file, group, columns.label) or [None] * metadata.num_rows
             self._labels.expect(columns.classes, labels)
             if "split" in file.schema_arrow.names:
-                self._splits_of_rows.update(map(mentioned_split, set(map(str, _cells(file, group, "split")))))
+                self._splits_of_rows.update(map(paths.split_of, set(map(str, _cells(file, group, "split")))))
             chunk = ColumnChunk(raw, metadata.column(columns.leaf))
             members = np.empty(metadata.num_rows, MEMBER)
             count = 0

@@ -6,13 +6,15 @@ import os
 import posixpath
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 
 from sslrun.data.images.signatures import START_BYTES
 from sslrun.data.index import paths
+from sslrun.data.index.exclusion import Exclusion
+from sslrun.data.index.place import Place
 from sslrun.data.index.sieve import Sieve
 from sslrun.data.sources.zip.directory import Entry, entries
 from sslrun.data.sources.zip.source import DEFLATED, MEMBER, STORED, unpack
@@ -33,11 +35,11 @@ _UNPACK = "Unpack it and use data=folder."
 class ZipContents:
     """Collects the images of one archive after another, in the order of their directories."""
 
-    def __init__(self, key: str, encoding: str | None, sieve: Sieve, is_excluded: Callable[[str], bool]) -> None:
-        self._key = key
-        self._encoding = encoding
+    def __init__(self, place: Place, sieve: Sieve) -> None:
+        self._key = place.key
+        self._encoding = place.config.encoding
         self._sieve = sieve
-        self._is_excluded = is_excluded
+        self._exclusion = Exclusion(place.config.exclude)
         self._records = bytearray()
         self._links = 0
         self.names: list[str] = []
@@ -80,7 +82,7 @@ class ZipContents:
             if not name or name.endswith("/"):
                 continue
             name = paths.for_the_system(posixpath.normpath(f"/{name}").lstrip("/"))
-            if any(map(paths.is_hidden, name.split("/"))) or self._is_excluded(name):
+            if any(map(paths.is_hidden, name.split("/"))) or self._exclusion.matches(name):
                 continue
             if entry.is_link:
                 self._links += 1
