@@ -29,7 +29,7 @@ _SOURCES_OF_KEY = {
 _SOURCES_OF_KEY_WITHOUT_VAL_PATH = {
     **dict.fromkeys(("root", "val_root", "val_labels"), ("filelist", "catalog")),
     "encoding": ("filelist", "catalog", "zip"),
-    "split_column": ("filelist", "catalog"),
+    "split_column": ("filelist", "catalog", "parquet"),
     "label_separator": ("filelist", "catalog", "shards", "parquet"),
     **dict.fromkeys(("image_column", "val_label_column"), ("filelist", "catalog", "parquet", "zip")),
     "label_column": ("filelist", "catalog", "parquet", "zip"),
@@ -161,12 +161,14 @@ class DataConfig(Section):
         former="keep",
     )
     split_column: str | None = setting(
-        "Selects the column of a file list in which `data.split` and `data.val_split` are looked up; null finds it.",
+        "Selects the column in which `data.split` and `data.val_split` are looked up, in a list or in Parquet files; "
+        "null finds it.",
         None,
         text=True,
     )
     encoding: str | None = setting(
-        "Names the text encoding of a file list that is not in UTF-8, UTF-16 or UTF-32, such as cp1252.",
+        "Names the text encoding, such as cp1252, of a file list that is not in UTF-8, UTF-16 or UTF-32, or of the "
+        "names in a zip archive.",
         None,
         operational=True,
     )

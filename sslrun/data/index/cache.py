@@ -17,6 +17,8 @@ from sslrun.runtime.atomic_files import user_cache_folder, write_atomically
 
 MIN_IMAGES = 10_000
 """A smaller source is not cached, because listing it again is quick."""
+MIN_BYTES = 2**28
+"""But indexing Parquet files or archives takes the longer the larger they are, so from this size it is cached."""
 SETTLED_S = 2
 """File times are coarse: what has only just changed may change again without a trace."""
 _READING = 2
@@ -48,7 +50,7 @@ def cached_index(identity: str, build: Builder, trust: bool = True) -> bytes:
     # A cache that cannot be written only costs time.
     with contextlib.suppress(OSError):
         entry.unlink(missing_ok=True)
-        if len(index.labels) >= MIN_IMAGES:
+        if len(index.labels) >= MIN_IMAGES or sum(map(os.path.getsize, watched)) >= MIN_BYTES:
             state, changed = _state(watched)
             if changed < start - SETTLED_S:
                 header = json.dumps({"watched": watched, "state": state, "crc": zlib.crc32(content)})

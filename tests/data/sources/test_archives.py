@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from sslrun.commands.pack.write import write_pack
+from sslrun.data import locate
 from sslrun.data.config import DataConfig, PackConfig
+from sslrun.data.index import cache
 from tests.support.archives import files_in, folder_as_parquet, opened, write_zip
 from tests.support.commands import TINY, difference, train
 from tests.support.images import write_classes
@@ -64,3 +66,17 @@ def test_a_run_that_is_stopped_and_moved_ends_as_the_folders_run_does():
         output = train(f"data={kind}", f"data.path=moved/{path}", *keys, "data.workers=0", f"run.dir={kind}")
         assert "Continuing from step 1" in output and "9 for validation" in output
         assert difference("folder", kind) == 0
+
+
+@pytest.mark.parametrize("kind", WHOLE)
+def test_the_index_of_few_images_in_large_files_is_cached_until_they_change(kind, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
+    monkeypatch.setattr(cache, "MIN_BYTES", 1000)
+    monkeypatch.setattr(cache, "SETTLED_S", -1)
+    builds = []
+    build = locate._INDEXERS_OF_SPLITS[kind]
+    monkeypatch.setitem(locate._INDEXERS_OF_SPLITS, kind, lambda *arguments: builds.append(1) or build(*arguments))
+    assert [len(opened(kind, WHOLE[kind]).train) for _ in range(2)] == [27, 27] and len(builds) == 2
+    os.remove("set/train/ant/000.png")
+    write_archives()
+    assert len(opened(kind, WHOLE[kind]).train) == 26

@@ -252,3 +252,13 @@ def test_an_image_in_several_rows_counts_once_with_all_its_labels():
     assert [IMAGES.index(content) for content, _ in contents(splits.train)] == [0, 1, 0, 0]
     assert splits.train.label_sets.tolist() == [[1, 1], [1, 1], [1, 0], [0, 1]]
     assert "5 rows name 4 images" in splits.warnings[0] and len(parquet(repeated_rows="keep").train) == 5
+
+
+def test_a_column_of_splits_gets_the_keys_to_type():
+    write_parquet("data.parquet", IMAGES[:4], {"split": ["train", "valid", "train", "test"]}, use_dictionary=False)
+    assert parquet().warnings[0].endswith("type: data.split=train data.val_split=valid")
+    splits = parquet(split="train", val_split="val")
+    assert contents(splits.train) == [(IMAGES[0], None), (IMAGES[2], None)] and splits.warnings == []
+    assert contents(splits.val) == [(IMAGES[1], None)]
+    with pytest.raises(UserError, match="The options are: train, valid, test"):
+        parquet(split="all")

@@ -240,10 +240,8 @@ def test_masks_are_not_taken_for_images_in_silence():
     write_zip(ARCHIVE, [f"set/{kind}/{split}/1.png" for kind in ("images", "masks") for split in ("train", "val")])
     assert any("data.exclude=masks" in warning for warning in zipped().warnings)
     splits = zipped(exclude="masks")
-    assert (list(listed(splits.train)), list(listed(splits.val))) == (
-        ["set/images/train/1.png"],
-        ["set/images/val/1.png"],
-    )
+    assert listed(splits.train) == {"set/images/train/1.png": None}
+    assert listed(splits.val) == {"set/images/val/1.png": None}
     for name in ("images", "masks"):
         write_zip(f"two/{name}.zip", ["1.png"])
     assert any("data.exclude=masks" in warning for warning in zipped("two").warnings)

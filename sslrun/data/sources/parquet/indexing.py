@@ -3,7 +3,6 @@
 import contextlib
 import os
 import posixpath
-import shlex
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
@@ -15,18 +14,15 @@ from sslrun.data.index.place import Place
 from sslrun.data.index.repeats import each_image_once, first_rows
 from sslrun.data.sources.archive_files import (
     files_by_split,
-    is_optional,
-    keys_for_splits,
     no_images,
-    usual_name,
-    usual_splits,
 )
 from sslrun.data.sources.parquet.cell_labels import CellLabels
 from sslrun.data.sources.parquet.columns import Columns, choose_columns
 from sslrun.data.sources.parquet.library import pyarrow
 from sslrun.data.sources.parquet.spans import MEMBER, ColumnChunk
+from sslrun.data.sources.parquet.split_choice import RowsOfSplit, files_of_split, split_column
 from sslrun.data.sources.shards import shards_root
-from sslrun.errors import UserError, brief, not_an_option
+from sslrun.errors import UserError, brief
 from sslrun.runtime.progress_bar import progress_bar
 
 _BATCH_BYTES = 2**23
@@ -38,68 +34,34 @@ _COSTLY_WASTE = 2**21
 def index_parquet(place: Place, files: list[str], watched: list[str]) -> Index:
     """Return the index, which is empty if the wanted split is optional and absent."""
     root = shards_root(place.path)
-    shards = _files_of_split(root, files, place)
+    by_rows = place.config.split is not None and len(files_by_split(files)) == 1 and _has_split_column(place, files[0])
+    shards = files if by_rows else files_of_split(root, files, place)
     if not shards:
         return no_images()
     watched += [os.path.join(root, shard) for shard in shards]
-    index = _Indexer(place, shards, embedded=True).index()
+    index = _Indexer(place, shards, by_rows, embedded=True).index()
     if not len(index.labels):  # `Dataset.to_parquet` may write only the paths of local files.
-        index = _Indexer(place, shards, embedded=False).index()
+        index = _Indexer(place, shards, by_rows, embedded=False).index()
     if not len(index.labels):
         raise UserError(f"{place.key}: the Parquet files, such as {shards[0]!r}, hold no images.")
     return index
 
 
-def _files_of_split(root: str, names: list[str], place: Place) -> list[str]:
-    """Return the files that hold the wanted split, which are none if it is optional and absent."""
-    groups = files_by_split(names)
-    splits = [split for split in groups if split is not None]
-    if place.config.split is not None:
-        in_its_folder = [name for name in names if f"/{place.config.split}/" in f"/{name.removesuffix('.parquet')}/"]
-        chosen = groups.get(usual_name(place.config.split)) or in_its_folder
-        if not chosen:
-            raise not_an_option(place.key_for("split"), place.config.split, splits or ["null"])
-    elif len(groups) == 1:
-        chosen = [] if is_optional(place) else names
-    else:
-        chosen = next((groups[split] for split in usual_splits(place) if split in groups), [])
-        if not chosen and not is_optional(place):
-            choices = keys_for_splits(place, splits)
-            raise UserError(f"{place.key}: {root!r} has no split `{usual_splits(place)[0]}`.\nAdd {choices}.")
-    _require_one_subset(root, chosen, place.key)
-    return chosen
-
-
-def _require_one_subset(root: str, names: list[str], key: str) -> None:
-    """A repository on the hub may have several subsets, such as the same images at two sizes, each with its splits."""
-    subsets = sorted(set(map(_subset_of, names)))
-    if len(subsets) > 1:
-        choices = "".join(f"\n  {key}={shlex.quote(os.path.join(root, subset))}" for subset in subsets[:10])
-        raise UserError(f"{key}: {root!r} holds {len(subsets)} subsets, each with splits. Choose one:{choices}")
-
-
-def _subset_of(name: str) -> str:
-    """Return the folder that holds a file's splits, or the empty text if the file is of no split."""
-    parts = name.split("/")
-    depth = next((depth for depth, part in enumerate(parts) if paths.split_of(part)), 0)
-    return "/".join(parts[:depth])
-
-
 class _Indexer:
-    def __init__(self, place: Place, shards: list[str], embedded: bool) -> None:
+    def __init__(self, place: Place, shards: list[str], by_rows: bool, embedded: bool) -> None:
         """Images are the rows with bytes if they are `embedded`, and otherwise the rows with a path."""
         self._place = place
-        self._root = shards_root(place.path)
         self._shards = shards
         self._key = place.key
         self._embedded = embedded
         self._labels = CellLabels(place.config.label_separator)
         self._members = [np.empty(0, MEMBER)]
         self._empty_rows = 0
-        self._splits_of_rows: set[str | None] = set()
+        self._split = RowsOfSplit(place, chooses=by_rows)
 
     def index(self) -> Index:
         rows = Names.of(self._images())
+        self._split.require_found()
         members = np.concatenate(self._members)
         first = first_rows(Names.of(self._identities(rows, members)) if self._embedded else rows)
         names, repeats = each_image_once(rows, first, self._labels.labels, self._place)
@@ -124,35 +86,12 @@ class _Indexer:
         """Yield each image's name, and note its label and its place."""
         rows = 0
         for shard in self._shards:  # A file that is cut short is refused before the others have been read.
-            with self._opened(shard) as (_, file, _):
+            with _opened(self._place, shard) as (_, file, _):
                 rows += file.metadata.num_rows
         with progress_bar(desc="indexing", total=rows) as bar:
             for number, shard in enumerate(self._shards):
-                with self._opened(shard) as (raw, file, columns):
+                with _opened(self._place, shard) as (raw, file, columns):
                     yield from self._images_of_file(number, raw, file, columns, bar.update)
-
-    @contextlib.contextmanager
-    def _opened(self, shard: str) -> Iterator[tuple[BinaryIO, Any, Columns]]:
-        """Give a file's bytes, its reader and its columns, and refuse the file by name for any fault in the block."""
-        path = os.path.join(self._root, shard)
-        where = f"{self._key}: {path!r}"
-        arrow = pyarrow()
-        with open(path, "rb") as raw, open(path, "rb") as for_arrow:
-            if raw.read(32).startswith(b"version https://git-lfs"):
-                raise UserError(f"{where} is only Git LFS's pointer to the file.\nRun `git lfs pull` in its folder.")
-            try:
-                # With a buffer, pyarrow reads page by page, however large a row group is.
-                file = arrow.parquet.ParquetFile(
-                    for_arrow, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-                )
-                yield raw, file, choose_columns(file, self._place, where)
-            except (arrow.ArrowException, OSError, ValueError) as error:
-                if getattr(error, "errno", None):  # The file system has failed, and not the file.
-                    raise
-                raise UserError(
-                    f"{where} cannot be read as Parquet: {brief(error).rstrip('.')}.\n"
-                    "Copy it again, write it anew with pyarrow's defaults, or leave it out."
-                ) from None
 
     def _images_of_file(
         self, number: int, raw: BinaryIO, file: Any, columns: Columns, advance: Callable[[int], object]
@@ -162,16 +101,17 @@ class _Indexer:
             metadata = file.metadata.row_group(group)
             if not metadata.num_rows:
                 continue
-            labels = _cells(file, group, columns.label) or [None] * metadata.num_rows
+            labels = _cells(file, group, columns.label)
             self._labels.expect(columns.classes, labels)
-            if "split" in file.schema_arrow.names:
-                self._splits_of_rows.update(map(paths.split_of, set(map(str, _cells(file, group, "split")))))
+            splits = _cells(file, group, self._split.column)
             chunk = ColumnChunk(raw, metadata.column(columns.leaf))
             members = np.empty(metadata.num_rows, MEMBER)
             count = 0
             images = _image_cells(file, group, columns.image, chunk.bytes_a_row)
-            for row, ((content, path), label) in enumerate(zip(images, labels, strict=True), start=first_row):
+            for row, ((content, path), label, split) in enumerate(zip(images, labels, splits, strict=True), first_row):
                 advance(1)
+                if not self._split.admits(split):
+                    continue
                 if not (content if self._embedded else path):
                     self._empty_rows += 1
                     continue
@@ -188,8 +128,7 @@ class _Indexer:
     def _warnings(self, index: Index) -> Iterator[str]:
         if self._empty_rows:
             yield f"{self._key}: passed over {self._empty_rows:,} rows that hold no image."
-        if len(self._splits_of_rows - {None}) > 1:
-            yield f"{self._key}: the column `split` names several splits, and all are used. Give each its own file."
+        yield from self._split.warnings()
         if self._embedded and len(index.members):
             waste = index.members["unpacked"].mean() - index.members["size"].mean()
             if waste > _COSTLY_WASTE:
@@ -199,9 +138,39 @@ class _Indexer:
                 )
 
 
+@contextlib.contextmanager
+def _opened(place: Place, shard: str) -> Iterator[tuple[BinaryIO, Any, Columns]]:
+    """Give a file's bytes, its reader and its columns, and refuse the file by name for any fault in the block."""
+    path = os.path.join(shards_root(place.path), shard)
+    where = f"{place.key}: {path!r}"
+    arrow = pyarrow()
+    with open(path, "rb") as raw, open(path, "rb") as for_arrow:
+        if raw.read(32).startswith(b"version https://git-lfs"):
+            raise UserError(f"{where} is only Git LFS's pointer to the file.\nRun `git lfs pull` in its folder.")
+        try:
+            # With a buffer, pyarrow reads page by page, however large a row group is.
+            file = arrow.parquet.ParquetFile(
+                for_arrow, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+            )
+            yield raw, file, choose_columns(file, place, where)
+        except (arrow.ArrowException, OSError, ValueError) as error:
+            if getattr(error, "errno", None):  # The file system has failed, and not the file.
+                raise
+            raise UserError(
+                f"{where} cannot be read as Parquet: {brief(error).rstrip('.')}.\n"
+                "Copy it again, write it anew with pyarrow's defaults, or leave it out."
+            ) from None
+
+
+def _has_split_column(place: Place, shard: str) -> bool:
+    with _opened(place, shard) as (_, file, _):
+        return split_column(place) in file.schema_arrow.names
+
+
 def _cells(file: Any, group: int, column: str | None) -> list[Any]:
-    if column is None:
-        return []
+    """Return a column's cells in a row group. Those of a column that the file lacks are empty."""
+    if column not in file.schema_arrow.names:
+        return [None] * file.metadata.row_group(group).num_rows
     return file.read_row_group(group, [column], use_threads=False).column(0).to_pylist()
 
 

@@ -19,13 +19,12 @@ def folder_of_split(names: list[str], place: Place) -> tuple[str | None, list[st
     common = common_folder(names)
     tops = sorted({name[len(common) : name.find("/", len(common)) + 1] for name in names})
     groups = _split_folders([top for top in tops if top])
-    if place.config.split is not None and (
-        f"{place.config.split}/" in tops or usual_name(place.config.split) not in groups
-    ):
+    named = place.config.split
+    if named is not None and (f"{named}/" in tops or usual_name(named) not in groups):
         return _named_folder(names, [top.rstrip("/") for top in tops if top], place), []
     if not groups:
         return (None if is_optional(place) else ""), []
-    splits = usual_splits(place) if place.config.split is None else (usual_name(place.config.split),)
+    splits = usual_splits(place) if named is None else (usual_name(named),)
     folders = next((groups[split] for split in splits if split in groups), [])
     exact = [folder for folder in folders if folder.rstrip("/").lower() in paths.SPLIT_OF_WORD]
     candidates = exact or folders
