@@ -29,7 +29,7 @@ Schemas = Mapping[str, type[EncodingConfig]]
 """This gives the `eval` keys for each `eval.name` that a command accepts."""
 
 _TRAINING_SECTIONS = ("loss", "optim", "train", "checkpoint", "monitor")
-_OF_THE_VALIDATION_IMAGES = ("val_labels", "val_label_column", "val_root", "val_split", "val_masks")
+_OF_THE_VALIDATION_IMAGES = ("val_labels", "val_label_column", "val_positions", "val_root", "val_split", "val_masks")
 _OF_THE_NETWORK = (*FORMAT_KEYS, "estimate_normalization")
 _NOT_FROM_THE_RUN = ("fraction", "fraction_seed", "workers", "cache_mb", "download", *_OF_THE_NETWORK)
 """These keys of `data` served that training, on its machine, or else come with the network."""
@@ -72,7 +72,7 @@ class Job:
         if of_the_run and not self.names_images:
             inherited = of_the_run
         if self.data.val_path:  # These describe the validation images that it replaces.
-            inherited = inherited | dict.fromkeys(_OF_THE_VALIDATION_IMAGES)
+            inherited = {key: value for key, value in inherited.items() if key not in _OF_THE_VALIDATION_IMAGES}
         unset = [key for key, default in defaults_of(DataConfig).items() if getattr(self.data, key) == default]
         kept = {key: inherited[key] for key in unset if key in inherited and key not in _NOT_FROM_THE_RUN}
         data = frozen_copy(self.data, **(kept | preprocessing))

@@ -31,7 +31,7 @@ _DEFAULT_FOLDER = "evaluations"
 _SKIPPED_SHOWN = 5
 _CHOOSING_IMAGES = ("path", "val_path", "val_split", "labels", "val_labels", "root", "encoding")
 """A training may continue with other values of these, but they change a score."""
-_CHOOSING_IMAGES_IF_SET = ("val_root", "val_label_column")
+_CHOOSING_IMAGES_IF_SET = ("val_root", "val_label_column", "val_positions")
 """These count only if they are set, so that a fine-tuning of a release without them finds its folder again."""
 
 
@@ -55,7 +55,7 @@ def prepare(job: Job, device: torch.device, cores: int) -> tuple[Job, Network, C
         network = load_network(frozen_copy(choice, mean=data.mean, std=data.std, pixel_format=pixel_format))
     precision = Precision.resolve(job.precision, device)
     places = [getattr(data, key) for key in _CHOOSING_IMAGES]
-    places += [{key: getattr(data, key)} for key in _CHOOSING_IMAGES_IF_SET if getattr(data, key) is not None]
+    places += [{key: getattr(data, key)} for key in _CHOOSING_IMAGES_IF_SET if getattr(data, key)]
     if job.eval.reads_masks:
         places += [data.masks, data.val_masks, data.mask_classes, data.require_masks]
     # A Dataset has no path that would tell it from another of its length.

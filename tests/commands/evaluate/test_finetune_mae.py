@@ -29,6 +29,7 @@ def test_it_is_the_same_after_a_stop_on_other_ranks_engines_and_micro_batches(im
     common = [*images, *VIT, *MAE, "eval.dir=tuned"]
     first_part = ["train.stop_at=3", "distributed=fsdp", "distributed.nproc=2", "train.micro_batch_size=2"]
     assert "has stopped" in evaluate(*common, *first_part)
+    Path("tuned/started_from.sha256").write_bytes(b"\xff damaged, which must not block it")
     scores = evaluate(*common, "distributed=sharded_ddp", "distributed.nproc=3", "data.workers=1")
     assert difference("tuned", alone["dir"]) < 1e-9 and scores["top1"] == alone["top1"]
     assert metrics("tuned", "train/loss")[-1] == pytest.approx(metrics(alone["dir"], "train/loss")[-1], abs=1e-9)
