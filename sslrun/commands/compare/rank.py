@@ -10,8 +10,8 @@ import torch
 
 from sslrun.commands.compare.config import Entry
 from sslrun.commands.evaluate.config import Job
-from sslrun.commands.evaluate.finetune import finetuning_digest
-from sslrun.commands.evaluate.prepare import prepare
+from sslrun.commands.evaluate.continuing import prepare_or_continue
+from sslrun.commands.evaluate.finetune import run_folder
 from sslrun.commands.evaluate.rank import score
 from sslrun.config.network import take_network
 from sslrun.evaluation.features import FrozenEncoder
@@ -34,20 +34,27 @@ def score_entry(job: Job, entry: Entry, device: torch.device, cores: int) -> dic
         choice = _choice(entry)
         if entry.is_final:
             job = dataclasses.replace(job, data=frozen_copy(job.data, **entry.bands))
-        _, network, context, digest = prepare(dataclasses.replace(job, network=choice), device, cores)
+        job = dataclasses.replace(job, network=choice)
+        _, network, context, digest = prepare_or_continue(job, device, cores, _finetuning_folder)
     # A run's start is initialised with that run's seed, but all models get the same draws.
     context.seed = job.seed
     job = dataclasses.replace(job, network=frozen_copy(choice, seed=job.seed))
-    if isinstance(job.eval, FinetuneConfig):
-        digest = finetuning_digest(job, digest)
-        if job.eval.dir:
-            job = dataclasses.replace(job, eval=frozen_copy(job.eval, dir=os.path.join(job.eval.dir, digest)))
+    if isinstance(job.eval, FinetuneConfig) and job.eval.dir:
+        job = dataclasses.replace(job, eval=frozen_copy(job.eval, dir=str(_finetuning_folder(job, digest))))
     result = score(job, network, context, digest)
     if result is None:
         return None
     speed = on_first_rank("Timing", lambda _: {"images_per_second": _images_per_second(context.encoder)})
     parameters = sum(weight.numel() for weight in network.backbone.parameters())
     return result | speed | {"parameters": parameters, "size": network.preprocessing.size}
+
+
+def _finetuning_folder(job: Job, digest: str) -> Path:
+    """Return the folder of one model's fine-tuning. All models share `eval.dir`, so each gets a folder in it."""
+    assert isinstance(job.eval, FinetuneConfig)
+    if job.eval.dir:
+        return Path(job.eval.dir, digest)
+    return run_folder(job, digest)
 
 
 def _choice(entry: Entry) -> NetworkChoice:

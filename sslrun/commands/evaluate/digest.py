@@ -1,7 +1,7 @@
 """Hashes all that decides a result. The digest names the result's file, and the folder of a fine-tuning.
 
 A stopped fine-tuning must find its folder again under a later release. So only the keys that are listed here always
-count, and any other key counts once it departs from its default.
+count, and any other key counts once it departs from its default, and from the value that it had before it was a key.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import json
 from typing import Any
 
 from sslrun.commands.evaluate.config import Job
-from sslrun.config.schema import defaults_of, settings_of
+from sslrun.config.schema import defaults_of, former_values, settings_of
 from sslrun.config.validate import fill
 from sslrun.data.bands.settle import RGB_KEYS
 from sslrun.data.config import DataConfig
@@ -47,6 +47,7 @@ def result_digest(job: Job, network: Network, data: DataConfig, images: list[Any
     """Return eight hexadecimal digits, the same on all ranks. `images` tells these images from any others."""
     protocol = _counted("eval", _decisive(job.eval), _own_defaults(job.eval))
     data_keys = _counted("data", _decisive(data), defaults_of(DataConfig) | RGB_KEYS)
+    data_keys = _counted("data", data_keys, former_values(DataConfig) | RGB_KEYS)
     views = job.views and _counted("views", job.views, defaults_of(ViewsConfig))
     model = _counted("model", dataclasses.asdict(network.model), _own_defaults(network.model))
     settings = [job.name, protocol, [data_keys, *images], views, job.precision, job.seed, model]

@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 
 from sslrun.commands.evaluate.config import Job
-from sslrun.commands.evaluate.finetune import finetune, finetuning_digest, run_folder
-from sslrun.commands.evaluate.prepare import destination, prepare, warn_of_skipped
+from sslrun.commands.evaluate.continuing import prepare_or_continue
+from sslrun.commands.evaluate.finetune import finetune, run_folder
+from sslrun.commands.evaluate.prepare import destination, warn_of_skipped
 from sslrun.commands.train.versions import versions
 from sslrun.evaluation.context import Context
 from sslrun.evaluation.headline import CLASS_AP, IMAGE_SCORES
@@ -26,9 +27,7 @@ log = logging.getLogger(__name__)
 def evaluate_rank(job: Job, device: torch.device, cores: int) -> str | None:
     """Score the network, and return the file with the result, or None if a fine-tuning has stopped early."""
     with logging_to_console(comm.rank() == 0):
-        job, network, context, digest = prepare(job, device, cores)
-        if job.eval.trains:
-            digest = finetuning_digest(job, digest)
+        job, network, context, digest = prepare_or_continue(job, device, cores)
         out = destination(job, digest, ".json")
     result = score(job, network, context, digest)
     if result is None:

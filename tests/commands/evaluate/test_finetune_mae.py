@@ -72,3 +72,15 @@ def test_a_finetuning_keeps_the_folder_that_the_third_release_gave_it(model, dig
     keys = ["eval=finetune", f"model={model}", "model.width=64", "data.size=8", "data.fraction=0.01", "data.workers=0"]
     Command("evaluate", *keys, "train.batch_size=2", "train.stop_at=1", before=with_any_weights).wait()
     assert [folder.name for folder in Path("evaluations").iterdir()] == [f"{model}-finetune-{digest}"]
+
+
+def test_a_finetuning_that_began_before_a_default_changed_reads_its_list_as_it_did(images):
+    files = sorted(Path(images[1].removeprefix("data.path=")).glob("*/*"))
+    Path("train.csv").write_text("".join(f"{file},{file.parent.name}\n" for file in files + files[:6]))
+    keys = ["eval=finetune", "model=convnet", "model.width=4", "data.size=16", "train.batch_size=12", "train.steps=2"]
+    keys += ["data=filelist", "data.path=train.csv", images[2]]
+    evaluate(*keys, "data.repeated_rows=keep", "data.label_separator=none", "train.stop_at=1")
+    (folder,) = Path().glob("scores-*")
+    scores = evaluate(*keys)
+    assert (scores["dir"], scores["images"]["train"]) == (str(folder.absolute()), 72)
+    assert evaluate(*keys, "seed=1")["images"]["train"] == 66
