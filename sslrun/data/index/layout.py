@@ -3,6 +3,7 @@
 It judges by names alone, which may mislead. So it warns, with the keys to type, and leaves the images as they are.
 """
 
+import functools
 import os
 import re
 from collections import Counter, defaultdict
@@ -17,7 +18,7 @@ from sslrun.data.index.labels import Labels
 from sslrun.data.index.place import Place
 from sslrun.data.source import NO_LABEL
 
-_LEVELS = 6
+_LEVELS = 10
 """Folders are judged down to this depth."""
 _SHOWN = 4
 _JPEG = (".jpg", ".jpeg", ".jpe", ".jfif")
@@ -98,16 +99,19 @@ def _count_in_steps(numbers: list[str]) -> bool:
 
 def doubts_about_names(names: Iterable[str], place: Place, is_folder: bool) -> list[str]:
     """Return warnings of splits and masks among the images with these relative paths."""
-    survey = _Survey()
-    for name in names:
-        survey.add(name)
+    survey = _Survey(names)
     return [*_doubts_about_splits(survey, place, is_folder), *_doubts_about_masks(survey, place)]
+
+
+def doubts_about_listed_names(names: Iterable[str], place: Place) -> list[str]:
+    """Return a warning of masks in a list. A list may well draw its images from the folders of several splits."""
+    return _doubts_about_masks(_Survey(names), place)
 
 
 class _Survey:
     """Counts what the names show, in memory that does not grow with the number of images."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: Iterable[str]) -> None:
         self.images = 0
         self.splits: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         """This maps a folder and the other words of a name to the subfolders that are so named after a split."""
@@ -120,8 +124,11 @@ class _Survey:
         self._folder = ""
         self._mask_folder: str | None = None
         self._previous = ("", "")
+        self._judged = functools.lru_cache(2**15)(self._judge)  # A shuffled list changes its folder with each row.
+        for name in names:
+            self._add(name)
 
-    def add(self, name: str) -> None:
+    def _add(self, name: str) -> None:
         self.images += 1
         folder, _, file = name.rpartition("/")
         if folder != self._folder:
@@ -141,18 +148,21 @@ class _Survey:
 
     def _enter(self, folder: str) -> None:
         self._folder = folder
-        self._mask_folder = None
         self._previous = ("", "")
+        self._mask_folder = self._judged(folder)
+
+    def _judge(self, folder: str) -> str | None:
+        """Note the splits on a folder's path, and return the pattern of any folder of masks on it."""
         parts = folder.split("/", _LEVELS)[:_LEVELS]
         for depth, part in enumerate(parts):
             words = paths.words_in(part)
             if _names_masks(words):
-                self._mask_folder = pattern_for(part)
-                return
+                return pattern_for(part)
             self.has_images_folder |= not _IMAGE_WORDS.isdisjoint(words)
             other_words = [word for word in words if word not in paths.SPLIT_OF_WORD]
             if len(other_words) == len(words) - 1:
                 self.splits["/".join(parts[:depth]), " ".join(other_words)].add(part)
+        return None
 
     def _note_twins(self, sample: str, *endings: str) -> None:
         """Note images such as 7.jpg and 7.png. Those such as cat.1.jpg and cat.2.jpg only happen to start alike."""

@@ -9,6 +9,7 @@ import numpy as np
 from sslrun.data.source import NO_LABEL, Picture, Source, UnreadableImage
 from sslrun.data.sources.dataset_items import Item, Label, WrongItem
 from sslrun.errors import UserError, brief
+from sslrun.runtime.shortages import is_the_machines_fault
 
 
 class DatasetSource(Source):
@@ -57,9 +58,9 @@ class DatasetSource(Source):
     def _fetch(self, index: int) -> Any:
         try:
             return self.dataset[index]
-        except MemoryError:
-            raise
         except Exception as error:
+            if is_the_machines_fault(error):
+                raise
             if _is_damaged_file(error):
                 raise UnreadableImage(brief(error)) from None
             # The first frame is this one.

@@ -10,6 +10,7 @@ from sslrun.data.index import paths
 from sslrun.data.index.exclusion import Exclusion
 from sslrun.data.index.index import Index, Names
 from sslrun.data.index.labels import doubts_about
+from sslrun.data.index.layout import doubts_about_listed_names
 from sslrun.data.index.place import Place
 from sslrun.data.index.repeats import each_image_once, first_rows
 from sslrun.data.sources.csv_list import Table
@@ -49,7 +50,7 @@ def index_list(place: Place, labels_path: str | None, watched: list[str]) -> Ind
         raise UserError(f"{key}: no image of {path!r} remains.\ndata.exclude may leave out too much.")
     if finder.extension:  # The files, and not the list, have said which extension each has.
         watched += {os.path.dirname(os.path.join(finder.root, name)) or "." for name in index.names}
-    index.warnings = finder.warnings + index.warnings
+    index.warnings = finder.warnings + index.warnings + doubts_about_listed_names(index.names, place)
     if len(index.labels) > 20 and len(np.unique(index.labels)) == len(index.labels):
         index.warnings.append(
             f"{key}: no two images share a label, so these may be row numbers. data.label_column chooses, or is none."

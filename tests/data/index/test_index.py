@@ -133,6 +133,19 @@ def test_other_images_behind_the_same_list_are_noticed():
     assert "training images are not the same" in refused(*common)
 
 
+def test_a_run_of_an_earlier_release_keeps_reading_each_row_and_each_cell_as_one():
+    source_of("filelist")
+    rows = Path("first/list.csv").read_text().splitlines()
+    Path("first/list.csv").write_text("".join(f"{row}\n{row}|more\n" for row in rows))
+    common = ["data=filelist", "data.path=first/list.csv", *TINY, "train.steps=2", "run.dir=run"]
+    train(*common, "train.stop_at=1", "data.repeated_rows=keep", "data.label_separator=none")
+    manifest = read_manifest(checkpoint := checkpoints("run")[-1])
+    del manifest["config"]["data"]["repeated_rows"], manifest["config"]["data"]["label_separator"]
+    write_manifest(checkpoint, manifest)
+    output = train(*common)
+    assert "60 images in 6 classes" in output and "now holds" not in output
+
+
 def test_a_run_continues_from_a_plain_list_of_paths_as_the_first_release_stored_it(unbroken):
     common = ["data=folder", f"data.path=first/{source_of('folder')}", *TINY, "train.steps=4", "run.dir=run"]
     train(*common, "train.stop_at=2")

@@ -234,9 +234,13 @@ def test_folders_of_shards_are_not_classes_in_silence(folders):
         ("{}.jpg", "{}.png"),
     ],
 )
-@pytest.mark.parametrize("keys", [{"path": "loose"}, {"name": "shards", "path": "all.tar"}])
+@pytest.mark.parametrize(
+    "keys", [{"path": "loose"}, {"name": "shards", "path": "all.tar"}, {"name": "filelist", "path": "all.txt"}]
+)
 def test_masks_are_not_images_in_silence(keys, image, mask):
-    tar_of("all.tar", *(form.format(name) for name in "ab" for form in (image, mask)))
+    names = [form.format(name) for name in "ab" for form in (image, mask)]
+    tar_of("all.tar", *names)
+    write_lines("all.txt", *(f"loose/{name}" for name in names))
     splits, typed = following_advice(**keys)
     images = unlabelled(*(Path(image.format(name)).name for name in "ab"))
     assert (labels_by_file(splits.train), splits.warnings, typed) == (images, [], 1)
