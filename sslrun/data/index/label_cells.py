@@ -5,15 +5,9 @@ import json
 import re
 from collections.abc import Iterable
 
-from sslrun.data.index.labels import Labels
+from sslrun.data.index.labels import Labels, whole_number
 
-MARKS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), 1),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "", "nan"), 0),
-    **dict.fromkeys(("-1", "-1.0", "-1,0"), -1),
-}
-"""In one-hot labels, 1 says that an image has a class and 0 that it has not. -1 leaves that open."""
-
+_MARK_OF_WORD = {**dict.fromkeys(("1", "true", "yes"), 1), **dict.fromkeys(("0", "false", "no", "", "nan"), 0)}
 _NUMBERS = re.compile(r"-?\d+(?:\.0?)?(?:[ ;]+-?\d+(?:\.0?)?)+")
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s'"][^,]*)""")
 _WORDS_IN_A_BOX = 5
@@ -43,8 +37,8 @@ class CellReader:
             return
         texts = self._divided(cell.strip())
         # Three labels of a set could not all be 0 or 1.
-        if len(texts) > 2 and all(text and text.lower() in MARKS for text in texts) and not self._has_boxes:
-            self.add_marks((str(position), MARKS[text.lower()]) for position, text in enumerate(texts))
+        if len(texts) > 2 and all(text and mark_of(text) is not None for text in texts) and not self._has_boxes:
+            self.add_marks((str(position), mark_of(text) or 0) for position, text in enumerate(texts))
         else:
             self._labels.add_several(texts)
 
@@ -89,6 +83,17 @@ class CellReader:
         if self._divides_numbers and _NUMBERS.fullmatch(cell):
             return cell.replace(";", " ").split()
         return _parts(cell, "|")
+
+
+def mark_of(text: str) -> int | None:
+    """Return a one-hot mark, or None if the text is none.
+
+    1 says that an image has a class and 0 that it has not. -1 leaves that open.
+    """
+    mark = _MARK_OF_WORD.get(text.lower())
+    if mark is None:
+        mark = whole_number(text)
+    return mark if mark in (1, 0, -1) else None
 
 
 def _parts(cell: str, separator: str) -> list[str]:

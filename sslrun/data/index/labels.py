@@ -229,14 +229,18 @@ def doubts_about(classes: list[str], key: str) -> list[str]:
     doubts = []
     spellings: dict[str, str] = {}
     for name in classes:
-        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
-        other = spellings.setdefault(plain, name)
+        other = spellings.setdefault(folded(name), name)
         if other != name:
             doubts.append(f"{key}: the labels {other!r} and {name!r} look alike, and count as two classes.")
     texts = [name for name in classes if whole_number(name) is None]
     if 0 < 2 * len(texts) <= len(classes):
         doubts.append(f"{key}: the label {texts[0]!r} is not a whole number, so all labels are read as names.")
     return doubts[:3]
+
+
+def folded(name: str) -> str:
+    """Return what is left of a name without the differences that are mostly slips of typing."""
+    return unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".,;")
 
 
 def canonical(name: str) -> str:

@@ -3,7 +3,7 @@
 import re
 
 from sslrun.data.index import paths
-from sslrun.data.index.label_cells import MARKS, CellReader
+from sslrun.data.index.label_cells import CellReader, mark_of
 from sslrun.data.index.labels import Labels, doubts_about, whole_number
 from sslrun.data.index.place import Place
 from sslrun.data.source import Labelling
@@ -67,7 +67,7 @@ class LabelColumns:
         marks = []
         for column, name in self._class_of_column.items():
             cell = cell_of(cells, column)
-            mark = MARKS.get(cell.lower())
+            mark = mark_of(cell)
             if mark is None:
                 raise self._columns.file.refusal(
                     line,
@@ -99,7 +99,7 @@ class LabelColumns:
             return headed[:1]
         self._is_guessed = True
         others = self._other_columns()
-        one_hot = [column for column in others if {*map(str.lower, columns.first_values(column))} <= MARKS.keys()]
+        one_hot = [column for column in others if None not in map(mark_of, columns.first_values(column))]
         key = self._place.key
         if len(others) == 1:
             if columns.header:

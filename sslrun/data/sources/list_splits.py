@@ -3,6 +3,7 @@
 from collections import Counter
 
 from sslrun.data.index import paths
+from sslrun.data.index.labels import folded
 from sslrun.data.index.place import Place
 from sslrun.data.sources.list_columns import LABEL_HEADERS, Columns, cell_of, plain
 from sslrun.errors import UserError, not_an_option
@@ -26,13 +27,13 @@ class SplitColumn:
                     f"{place.key_for('split')}={split} needs a column of splits, and none is found in {place.path!r}.\n"
                     "Name it with data.split_column, or leave out the key."
                 )
-            self._wanted = {name.strip().casefold() for name in (split, *split.split("+"))}
+            self._wanted = {folded(name) for name in (split, *split.split("+"))}
 
     def keeps(self, cells: list[str]) -> bool:
         if self.column is None:
             return True
         value = cell_of(cells, self.column)
-        is_wanted = self._wanted is None or value.casefold() in self._wanted
+        is_wanted = self._wanted is None or folded(value) in self._wanted
         if value in self._counts or len(self._counts) < _MOST_SPLITS or (is_wanted and self._wanted):
             self._counts[value] += 1
         return is_wanted
@@ -42,10 +43,12 @@ class SplitColumn:
         values = [value for value, _ in self._counts.most_common() if value]
         split = self._place.config.split
         if split:
-            present = {value.casefold() for value in values}
-            parts = [split] if split.casefold() in present else split.split("+")
+            if not values:
+                raise UserError(f"{self._place.key}: the column of splits is empty.\nName another: data.split_column.")
+            present = set(map(folded, values))
+            parts = [split] if folded(split) in present else split.split("+")
             for part in parts:
-                if part.strip().casefold() not in present:
+                if folded(part) not in present:
                     raise not_an_option(self._place.key_for("split"), part, [value[:80] for value in values])
             return []
         if self.column is None or len(values) < 2:

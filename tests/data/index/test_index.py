@@ -119,7 +119,8 @@ def test_every_source_trains_as_the_folder_does_and_resumes_exactly_after_moving
     common = [f"data={kind}", *TINY, "train.steps=4", "run.dir=run", "data.cache_mb=0"]
     train(*common, f"data.path=first/{path}", "train.stop_at=1", "data.workers=2")
     shutil.move("first", "moved")
-    Path("moved/list.csv").write_text("images/cat/002.png,cat\n" + Path("moved/list.csv").read_text())
+    write_image(Path("moved/images/cat/new.png"))
+    Path("moved/list.csv").write_text("images/cat/new.png,cat\n" + Path("moved/list.csv").read_text())
     write_tar("moved/shards/0.tar", {"images/cat/new.png": Path("moved/images/cat/002.png").read_bytes()})
     output = train(*common, f"data.path=moved/{path}")
     assert ("now holds 31 images. The run keeps to its own 30" in output) == (kind != "packed")

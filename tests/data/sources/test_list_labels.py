@@ -62,6 +62,7 @@ FORMS = {
     "NumPy": in_cells(lambda labels: str(np.array(labels))),
     "one-hot": one_hot(1, 0),
     "floats with gaps": one_hot("1.0", ""),
+    "np.savetxt": one_hot(f"{1:.18e}", f"{0:.18e}"),
     "booleans": one_hot(True, False),
     "CelebA": one_hot(1, -1),
     "boxes": boxes,
