@@ -66,14 +66,14 @@ class Finder:
     def settle(self, first: list[str], cells: Iterable[str] = ()) -> None:
         """Learn which start of the paths `data.root` stands for, or refuse a list whose first files are all missing.
 
-        `first` are the first paths. If none exists, the `cells` of the first rows help to find where the files are.
+        `first` are the first paths. If there are none, the `cells` of the first rows may be ids of files elsewhere.
         """
         names = [self.name(written) for written in first if is_path(written)]
         if any(map(self._exists, names)):
             return
         prefixes = list(filter(None, map(self._foreign_prefix, names)))
         if not prefixes:
-            raise self._nothing_found(names, [*names[:3], *filter(is_path, cells)])
+            raise self._nothing_found(names, names or list(filter(is_path, cells)))
         self._prefix = min(prefixes, key=len)
         self.warnings.append(f"{self._place.key}: reading the list's {self._prefix!r} as {self.root!r}.")
 

@@ -142,6 +142,7 @@ def test_a_run_of_an_earlier_release_keeps_reading_each_row_and_each_cell_as_one
     train(*common, "train.stop_at=1", "data.repeated_rows=keep", "data.label_separator=none")
     manifest = read_manifest(checkpoint := checkpoints("run")[-1])
     del manifest["config"]["data"]["repeated_rows"], manifest["config"]["data"]["label_separator"]
+    del manifest["config"]["train"]["defaults"]
     write_manifest(checkpoint, manifest)
     output = train(*common)
     assert "60 images in 6 classes" in output and "now holds" not in output
