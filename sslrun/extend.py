@@ -24,9 +24,11 @@ from sslrun.methods.parts.instances import (
     instance_loss,
 )
 from sslrun.methods.parts.kmeans import kmeans
+from sslrun.methods.parts.koleo import koleo
 from sslrun.methods.parts.masks import blockwise_patch_order, random_patch_order
 from sslrun.methods.parts.memory_bank import BankConfig, MemoryBank
 from sslrun.methods.parts.mixing import mixed_batch
+from sslrun.methods.parts.per_view import PerViewConfig, encode_and_project, project_views
 from sslrun.methods.parts.queue import Queue, fit_queue
 from sslrun.methods.parts.sinkhorn import (
     PrototypeScorer,
@@ -61,6 +63,7 @@ __all__ = [
     "ModelConfig",
     "MomentumConfig",
     "Outputs",
+    "PerViewConfig",
     "Progress",
     "ProjectorConfig",
     "PrototypeScorer",
@@ -83,6 +86,7 @@ __all__ = [
     "cross_view_entropy",
     "cut_tiles",
     "dino_head",
+    "encode_and_project",
     "encode_views",
     "fit_queue",
     "gather",
@@ -90,6 +94,7 @@ __all__ = [
     "join_views",
     "keyed_uniform",
     "kmeans",
+    "koleo",
     "log_partition",
     "mean",
     "mixed_batch",
@@ -98,6 +103,7 @@ __all__ = [
     "own_rows",
     "probability",
     "project",
+    "project_views",
     "random_patch_order",
     "setting",
     "sincos_positions",

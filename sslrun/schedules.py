@@ -26,11 +26,13 @@ def cosine(start: float, end: float, fraction: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
 
 
-def warmup_cosine(step: int, total_steps: int, warmup_steps: int, peak: float, final: float) -> float:
-    """Return the value of a schedule that rises linearly to `peak`, then follows a half cosine to `final`.
+def warmup(step: int, peak_step: int, start: float | None, peak: float) -> float:
+    """Return the value of a line that rises to `peak` at `peak_step`. Steps count from 0.
 
-    The last warm-up step has the value `peak`.
+    Step 0 has the share `start` of the peak. With None, the line starts from zero one step earlier.
     """
-    if step < warmup_steps:
-        return peak * (step + 1) / warmup_steps
-    return cosine(peak, final, (step - warmup_steps) / max(1, total_steps - warmup_steps))
+    if start is None:
+        return peak * (step + 1) / (peak_step + 1)
+    if step >= peak_step:
+        return peak
+    return peak * (start + (1 - start) * step / peak_step)

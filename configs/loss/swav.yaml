@@ -7,6 +7,7 @@ prototypes: ${by_size:100,3000}
 temperature: 0.1
 epsilon: 0.05
 sinkhorn_iterations: 3
-queue_length: ${by_size:0,3840}
+# A large batch needs no queue.
+queue_length: ${by_size:0,${by_batch:2048,3840,0}}
 queue_start_epochs: 15
 freeze_epochs: ${by_size:0.25,1}

@@ -20,6 +20,7 @@ loss:
   output_dim: 2048
   batch_norm: true
   redundancy_weight: 0.0051
+  batch_norm_per_view: true
 views:
   global_scale: [0.08, 1.0]
   brightness: 0.4
@@ -28,6 +29,7 @@ views:
   hue: 0.1
   blur_p: [0.0]
   solarize_p: [0.0, 0.2]
+  interpolation: bicubic
 optim:
   name: lars
   base_lr: 0.03  # solo-learn's 0.3 and 1e-4 are for a tenth of this loss.
@@ -38,3 +40,4 @@ optim:
   trust_clip: true
   final_lr_fraction: 0.0
   bias_lr_factor: 1.0
+  warmup_start: 0.0

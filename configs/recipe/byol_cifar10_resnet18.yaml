@@ -21,6 +21,7 @@ loss:
   batch_norm: true
   momentum: 0.99
   final_momentum: 1.0
+  batch_norm_per_view: true
 views:
   global_scale: [0.08, 1.0]
   brightness: 0.4
@@ -29,6 +30,7 @@ views:
   hue: 0.1
   blur_p: [0.0]
   solarize_p: [0.0, 0.2]
+  interpolation: bicubic
 optim:
   name: lars
   base_lr: 1.0
@@ -37,3 +39,4 @@ optim:
   warmup_fraction: 0.01
   trust: 0.02
   trust_clip: true
+  warmup_start: 0.0

@@ -19,6 +19,7 @@ loss:
   batch_norm: true
   momentum: 0.996
   final_momentum: 1.0
+  batch_norm_per_view: true
 views:
   global_scale: [0.08, 1.0]
   brightness: 0.4
@@ -27,9 +28,12 @@ views:
   hue: 0.1
   blur_p: [1.0, 0.1]
   solarize_p: [0.0, 0.2]
+  interpolation: bicubic
 optim:
   name: lars
   base_lr: 0.2
   lr_scaling: linear
   weight_decay: 1.5e-6
   warmup_fraction: 0.01
+  warmup_start: 0.0
+  warmup_reaches_peak: false

@@ -2,7 +2,7 @@
 # Source: vturrisi/solo-learn: scripts/pretrain/cifar/dino.yaml and README.md.
 # Published, and not reproduced here: 89.52% top-1. The table does not say whether the linear probe is the online or the
 #   offline one.
-# Departures: the common ones in docs/recipes.md.
+# Departures, besides the common ones in docs/recipes.md: BatchNorm sees both views together, and there one at a time.
 defaults:
   - override /data: folder
   - override /model: resnet18
@@ -38,6 +38,7 @@ views:
   hue: 0.1
   blur_p: [0.0]
   solarize_p: [0.0, 0.2]
+  interpolation: bicubic
 optim:
   name: lars
   base_lr: 0.3
@@ -49,3 +50,4 @@ optim:
   final_weight_decay: null
   final_lr_fraction: 0.0
   clip_norm: null
+  warmup_start: 0.0

@@ -1,8 +1,7 @@
 # @package _global_
 # Source: facebookresearch/dino: README.md ("Vanilla DINO training") and main_dino.py.
 # Published, and not reproduced here: 74.0% top-1 linear and 69.3% kNN.
-# Departures, besides the common ones in docs/recipes.md: the authors clip each tensor's gradient to a norm of 3, and
-#   sslrun the whole gradient.
+# A test holds its steps to those of the authors' code: see docs/recipes.md.
 defaults:
   - override /data: folder
   - override /model: vit_small
@@ -13,6 +12,9 @@ data:
 model:
   patch_size: 16
   drop_path: 0.1
+  init: dino
+  position_antialias: false
+  position_offset: 0.1
 train:
   batch_size: 512
   epochs: 100
@@ -29,6 +31,7 @@ loss:
   final_teacher_temperature: 0.04
   freeze_epochs: 1
   center_momentum: 0.9
+  prototype_length: 0.577  # The root of 1/3, as torch's linear layer starts.
 views:
   global_scale: [0.4, 1.0]
   local_count: 8
@@ -40,6 +43,7 @@ views:
   hue: 0.1
   blur_p: [1.0, 0.1, 0.5]
   solarize_p: [0.0, 0.2, 0.0]
+  interpolation: bicubic
 optim:
   name: adamw
   base_lr: 5.0e-4
@@ -49,3 +53,6 @@ optim:
   final_weight_decay: 0.4
   final_lr_fraction: 0.001
   clip_norm: 3.0
+  clip_scope: tensor
+  decayed: tokens
+  warmup_start: 0.0

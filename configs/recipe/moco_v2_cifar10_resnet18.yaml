@@ -34,9 +34,12 @@ views:
   hue: 0.1
   blur_p: [0.5]
   solarize_p: [0.0]
+  interpolation: bicubic
 optim:
   name: sgd
   base_lr: 0.3
   lr_scaling: linear
   weight_decay: 1.0e-4
   warmup_fraction: 0.01
+  warmup_start: 0.0
+  decayed: all

@@ -1,8 +1,8 @@
 # @package _global_
 # Source: facebookresearch/moco at a419ef2: README.md and main_moco.py.
 # Published, and not reproduced here: 67.5% top-1, linear, the mean of five runs.
-# Departures, besides the common ones in docs/recipes.md: no shuffling of BatchNorm among GPUs; the teacher normalises
-#   with averaged statistics instead.
+# Departures, besides the common ones in docs/recipes.md: no shuffling of BatchNorm among GPUs. The teacher normalises
+#   with averaged statistics instead, and so the run has the 10 epochs of warm-up with which those were published.
 defaults:
   - override /data: folder
   - override /model: resnet50
@@ -36,4 +36,6 @@ optim:
   base_lr: 0.03
   lr_scaling: linear
   weight_decay: 1.0e-4
-  warmup_fraction: 0.0
+  warmup_fraction: 0.05
+  decayed: all
+  lr_by_epoch: true

@@ -22,6 +22,7 @@ loss:
   momentum: 0.99
   final_momentum: 1.0
   temperature: 0.2
+  batch_norm_per_view: true
 views:
   global_scale: [0.08, 1.0]
   brightness: 0.4
@@ -30,6 +31,7 @@ views:
   hue: 0.1
   blur_p: [0.0]
   solarize_p: [0.0, 0.2]
+  interpolation: bicubic
 optim:
   name: lars
   base_lr: 0.3
@@ -39,3 +41,4 @@ optim:
   trust: 0.02
   trust_clip: true
   patch_lr_factor: 1.0
+  warmup_start: 0.0

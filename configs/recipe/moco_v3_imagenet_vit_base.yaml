@@ -1,8 +1,7 @@
 # @package _global_
 # Source: facebookresearch/moco-v3: CONFIG.md (ViT-Base), main_moco.py and vits.py.
 # Published, and not reproduced here: 76.7% top-1, linear.
-# Departures, besides the common ones in docs/recipes.md: the authors initialise the ViT, and so its frozen patch
-#   projection, Xavier-uniform.
+# A test holds its steps to those of the authors' code: see docs/recipes.md.
 defaults:
   - override /data: folder
   - override /model: vit_base
@@ -13,6 +12,7 @@ data:
 model:
   patch_size: 16
   sincos: true
+  init: moco_v3
 train:
   batch_size: 4096
   epochs: 300
@@ -24,6 +24,8 @@ loss:
   momentum: 0.99
   final_momentum: 1.0
   temperature: 0.2
+  batch_norm_per_view: true
+  teacher_moves_first: true
 views:
   global_scale: [0.08, 1.0]
   brightness: 0.4
@@ -37,5 +39,8 @@ optim:
   base_lr: 1.5e-4
   lr_scaling: linear
   weight_decay: 0.1
-  warmup_fraction: 0.1333  # 40 epochs.
+  warmup_fraction: 0.133333333333  # 40 epochs.
   patch_lr_factor: 0.0
+  decayed: all
+  warmup_start: 0.0
+  warmup_reaches_peak: false

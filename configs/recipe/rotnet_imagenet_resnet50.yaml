@@ -3,8 +3,8 @@
 #   own network is an AlexNet.
 # Published, and not reproduced here: 48.2% top-1, linear. That benchmark probes every stage of the network, and the
 #   table does not name the stage.
-# Departures, besides the common ones in docs/recipes.md: a cosine replaces the tenfold drops of the rate at epochs 30,
-#   60, 90 and 100. Each image is shown in all four turns, as in the paper, where VISSL draws one.
+# Departures, besides the common ones in docs/recipes.md: each image is shown in all four turns, as in the paper, where
+#   VISSL draws one. VISSL also decays the classifier's bias.
 defaults:
   - override /data: folder
   - override /model: resnet50
@@ -26,3 +26,5 @@ optim:
   lr_scaling: linear
   weight_decay: 1.0e-4
   warmup_fraction: 0.0
+  lr_drops: [0.2857143, 0.5714286, 0.8571429, 0.952381]  # At epochs 30, 60, 90 and 100.
+  lr_by_epoch: true

@@ -30,6 +30,7 @@ views:
   hue: 0.1
   blur_p: [0.0]
   solarize_p: [0.0]
+  interpolation: bicubic
 optim:
   name: lars
   base_lr: 1.0
@@ -37,3 +38,5 @@ optim:
   weight_decay: 5.0e-7  # The authors' 1e-6, for a loss that is twice this one.
   warmup_fraction: 0.01
   bias_lr_factor: 2.0  # For the same reason. LARS makes the other rates independent of the loss scale.
+  warmup_start: 0.0
+  warmup_reaches_peak: false

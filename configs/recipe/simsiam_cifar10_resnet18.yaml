@@ -21,6 +21,7 @@ loss:
   layers: 2
   predictor_dim: 512
   batch_norm: true
+  batch_norm_per_view: true
 views:
   global_scale: [0.2, 1.0]
   brightness: 0.4
@@ -36,3 +37,5 @@ optim:
   weight_decay: 5.0e-4
   warmup_fraction: 0.0
   constant_lr: [predictor]
+  decayed: all
+  lr_by_epoch: true

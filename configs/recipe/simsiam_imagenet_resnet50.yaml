@@ -1,7 +1,7 @@
 # @package _global_
 # Source: facebookresearch/simsiam: README.md and main_simsiam.py.
 # Published, and not reproduced here: 68.1% top-1, linear (also the last row of the paper's table 1).
-# Departures: the common ones in docs/recipes.md.
+# A test holds its steps to those of the authors' code: see docs/recipes.md.
 defaults:
   - override /data: folder
   - override /model: resnet50
@@ -20,6 +20,7 @@ loss:
   layers: 3
   predictor_dim: 512
   batch_norm: true
+  batch_norm_per_view: true
 views:
   global_scale: [0.2, 1.0]
   brightness: 0.4
@@ -35,3 +36,5 @@ optim:
   weight_decay: 1.0e-4
   warmup_fraction: 0.0
   constant_lr: [predictor]
+  decayed: all
+  lr_by_epoch: true

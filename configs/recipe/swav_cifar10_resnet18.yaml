@@ -2,7 +2,7 @@
 # Source: vturrisi/solo-learn: scripts/pretrain/cifar/swav.yaml and README.md.
 # Published, and not reproduced here: 89.17% top-1. The table does not say whether the linear probe is the online or the
 #   offline one.
-# Departures: the common ones in docs/recipes.md.
+# Departures, besides the common ones in docs/recipes.md: BatchNorm sees both views together, and there one at a time.
 defaults:
   - override /data: folder
   - override /model: resnet18
@@ -36,6 +36,7 @@ views:
   hue: 0.2
   blur_p: [0.5]
   solarize_p: [0.0]
+  interpolation: bicubic
 optim:
   name: lars
   base_lr: 0.6
@@ -45,3 +46,4 @@ optim:
   trust: 0.02
   trust_clip: true
   final_lr_fraction: 0.0
+  warmup_start: 0.0

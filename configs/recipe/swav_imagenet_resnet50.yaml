@@ -1,8 +1,9 @@
 # @package _global_
 # Source: facebookresearch/swav: scripts/swav_800ep_pretrain.sh and README.md.
 # Published, and not reproduced here: 75.3% top-1, linear.
-# Departures, besides the common ones in docs/recipes.md: the authors' LARC also adapts the rates of norms and biases,
-#   and their warm-up starts at 1/16 of the peak.
+# A test holds its steps to those of the authors' code: see docs/recipes.md.
+# Departures, besides the common ones in docs/recipes.md: the authors' BatchNorm sees the 512 images of 8 GPUs, and this
+#   one the global batch.
 defaults:
   - override /data: folder
   - override /model: resnet50
@@ -10,6 +11,7 @@ defaults:
 
 data:
   size: 224
+  std: [0.228, 0.224, 0.225]  # The authors' code has this for ImageNet's 0.229.
 train:
   batch_size: 4096
   epochs: 800
@@ -22,7 +24,8 @@ loss:
   epsilon: 0.05
   sinkhorn_iterations: 3
   queue_length: 0
-  freeze_epochs: 1
+  freeze_epochs: 1.003  # The authors' 313 steps, of which an epoch has 312.
+  normalize_after_step: true
 views:
   global_scale: [0.14, 1.0]
   local_count: 6
@@ -35,9 +38,11 @@ views:
   blur_p: [0.5]
   solarize_p: [0.0]
 optim:
-  name: lars
+  name: larc
   base_lr: 0.3
   lr_scaling: linear
   weight_decay: 1.0e-6
   warmup_fraction: 0.0125
   final_lr_fraction: 0.001
+  decayed: all
+  warmup_start: 0.0625  # A rate of 0.3.

@@ -22,6 +22,7 @@ loss:
   invariance_weight: 25
   variance_weight: 25  # solo-learn adds the two views' terms, as sslrun does.
   covariance_weight: 1
+  batch_norm_per_view: true
 views:
   global_scale: [0.2, 1.0]
   brightness: 0.4
@@ -30,6 +31,7 @@ views:
   hue: 0.1
   blur_p: [0.0]
   solarize_p: [0.1]
+  interpolation: bicubic
 optim:
   name: lars
   base_lr: 0.3
@@ -39,3 +41,4 @@ optim:
   trust: 0.02
   trust_clip: true
   final_lr_fraction: 0.0
+  warmup_start: 0.0

@@ -1,7 +1,7 @@
 # @package _global_
 # Source: facebookresearch/vicreg: README.md, main_vicreg.py and augmentations.py.
 # Published, and not reproduced here: 73.2% top-1, linear.
-# Departures: the common ones in docs/recipes.md.
+# A test holds its steps to those of the authors' code: see docs/recipes.md.
 defaults:
   - override /data: folder
   - override /model: resnet50
@@ -21,6 +21,7 @@ loss:
   invariance_weight: 25
   variance_weight: 12.5  # The authors' 25: their code averages the two views' terms, and sslrun adds them.
   covariance_weight: 1
+  batch_norm_per_view: true
 views:
   global_scale: [0.08, 1.0]
   brightness: 0.4
@@ -29,6 +30,7 @@ views:
   hue: 0.1
   blur_p: [1.0, 0.1]
   solarize_p: [0.0, 0.2]
+  interpolation: bicubic
 optim:
   name: lars
   base_lr: 0.2
@@ -36,3 +38,5 @@ optim:
   weight_decay: 1.0e-6
   warmup_fraction: 0.01
   final_lr_fraction: 0.001
+  warmup_start: 0.0
+  warmup_reaches_peak: false

@@ -11,7 +11,7 @@ from sslrun.config.parse import absolute_path
 from sslrun.config.schema import defaults_of
 from sslrun.errors import UserError
 from sslrun.launch.environment import is_first_process
-from sslrun.models.config import HUB_PREFIX, PRETRAINED
+from sslrun.models.config import HUB_PREFIX, PRETRAINED, TRAINING_ONLY_KEYS
 from sslrun.models.registry import model_schema
 from sslrun.weights.architectures import Keys
 from sslrun.weights.description import Description, describe
@@ -20,7 +20,7 @@ from sslrun.weights.hub import parse_address
 from sslrun.weights.preprocessing import Preprocessing
 from sslrun.weights.sidecar import LaterSidecar, sidecar_path
 
-_OF_A_TRAINING = ("weights", "drop_path", "zero_init_residual", "rgb_channels")
+_OF_A_TRAINING = ("weights", "drop_path", "zero_init_residual", "rgb_channels", *TRAINING_ONLY_KEYS)
 """These keys of an earlier run say how it was trained, and not what its network computes."""
 
 

@@ -4,9 +4,9 @@ from torch import Tensor
 
 from sslrun.data.batch import Batch
 from sslrun.data.views.config import ViewsConfig
-from sslrun.methods.base import Method, Outputs, encode_views, project
-from sslrun.methods.config import ProjectorConfig
+from sslrun.methods.base import Method, Outputs
 from sslrun.methods.parts.correlation import off_diagonal_squares
+from sslrun.methods.parts.per_view import PerViewConfig, encode_and_project
 from sslrun.models.backbone import Backbone
 from sslrun.models.heads import mlp
 from sslrun.runtime.comm import gather
@@ -15,7 +15,7 @@ from sslrun.settings import setting
 
 
 @dataclass
-class BarlowTwinsConfig(ProjectorConfig):
+class BarlowTwinsConfig(PerViewConfig):
     redundancy_weight: float = setting(
         "Barlow Twins weights the off-diagonal correlations by this factor, the paper's lambda.", at_least=0
     )
@@ -38,8 +38,8 @@ class BarlowTwins(Method):
         self.head = mlp(widths, config.batch_norm, last_bias=False)
 
     def encode(self, batch: Batch) -> Outputs:
-        features = encode_views(self.backbone, batch)
-        return {"projections": project(self.head, features), "features": features[0].detach()}
+        features, projections = encode_and_project(self.backbone, self.head, batch, self.config.batch_norm_per_view)
+        return {"projections": projections, "features": features}
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         z = gather(outputs["projections"])  # [global batch, 2, dim]

@@ -1,14 +1,22 @@
+from dataclasses import dataclass
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
 from sslrun.data.views.config import ViewsConfig
-from sslrun.methods.base import Method, Outputs, encode_views, project
+from sslrun.methods.base import Method, Outputs
 from sslrun.methods.config import MomentumConfig
 from sslrun.methods.parts.ema_teacher import Teacher
+from sslrun.methods.parts.per_view import PerViewConfig, encode_and_project
 from sslrun.models.backbone import Backbone
 from sslrun.models.heads import mlp
 from sslrun.schedules import Progress
+
+
+@dataclass
+class BYOLConfig(MomentumConfig, PerViewConfig):
+    """BYOL has no keys of its own."""
 
 
 class BYOL(Method):
@@ -18,12 +26,12 @@ class BYOL(Method):
     between unit vectors.
     """
 
-    Config = MomentumConfig
+    Config = BYOLConfig
     embedding = "targets"
     max_views = 2
     couples_samples = False
 
-    def __init__(self, config: MomentumConfig, backbone: Backbone, views: ViewsConfig) -> None:
+    def __init__(self, config: BYOLConfig, backbone: Backbone, views: ViewsConfig) -> None:
         super().__init__(config, backbone, views)
         widths = [config.hidden_dim, config.output_dim]
         self.head = mlp([backbone.feature_dim, *widths], config.batch_norm, last_bias=False)
@@ -31,12 +39,12 @@ class BYOL(Method):
         self.teacher = Teacher(self, ["backbone", "head"])
 
     def encode(self, batch: Batch) -> Outputs:
-        features = encode_views(self.backbone, batch)
-        return {
-            "predictions": project(nn.Sequential(self.head, self.predictor), features),
-            "targets": project(self.teacher["head"], encode_views(self.teacher["backbone"], batch)),
-            "features": features[0].detach(),
-        }
+        # A subclass may have a config of its own that extends `MomentumConfig` alone.
+        per_view = getattr(self.config, "batch_norm_per_view", False)
+        online_head = nn.Sequential(self.head, self.predictor)
+        features, predictions = encode_and_project(self.backbone, online_head, batch, per_view)
+        _, targets = encode_and_project(self.teacher["backbone"], self.teacher["head"], batch, per_view)
+        return {"predictions": predictions, "targets": targets, "features": features}
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         # Each tensor is [n, 2, dim], with the two views along dimension 1.

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -14,12 +14,13 @@ from sslrun.methods.parts.blocks import sum_over_blocks
 from sslrun.methods.parts.dino_head import SelfDistillationConfig, dino_head
 from sslrun.methods.parts.draws import to_device
 from sslrun.methods.parts.ema_teacher import Teacher
+from sslrun.methods.parts.koleo import koleo
 from sslrun.methods.parts.masks import blockwise_patch_order
 from sslrun.methods.parts.sinkhorn import PrototypeScorer, sinkhorn, swapped_prediction
 from sslrun.models.backbone import Backbone
 from sslrun.models.heads import Prototypes
 from sslrun.models.vit import VisionTransformer, take_tokens
-from sslrun.runtime.comm import gather, own_rows
+from sslrun.runtime.comm import mean
 from sslrun.schedules import Progress
 from sslrun.seeding import keyed_uniform
 from sslrun.settings import setting
@@ -41,7 +42,27 @@ class DINOv2Config(SelfDistillationConfig):
         "DINOv2 weights the KoLeo term, which spreads the features, by this factor.", at_least=0
     )
     sinkhorn_iterations: int = setting(
-        "Sinkhorn's algorithm centres the teacher's scores in this many rounds.", at_least=1
+        "Sinkhorn's algorithm centres the teacher's scores in this many rounds; 0 subtracts DINO's centre instead.",
+        at_least=0,
+    )
+    _: KW_ONLY  # So that a subclass may add keys without a default.
+    center_momentum: float = setting(
+        "Without Sinkhorn's algorithm, the centres of images and of patches keep this share of themselves in a step.",
+        0.9,
+        at_least=0,
+        at_most=1,
+    )
+    shared_head: bool = setting("The patches go through the images' head, and not through one of their own.", False)
+    koleo_group_size: int | None = setting(
+        "KoLeo seeks an image's neighbour among this many images of the global batch, as the authors do among the 64 "
+        "of one GPU; null searches the whole batch.",
+        None,
+        at_least=2,
+    )
+    mask_token_in_backbone: bool = setting(
+        "The mask token counts to the backbone, as the authors' does: it has the first layer's learning rate, and it "
+        "starts as that of `model.weights`, if they have one.",
+        False,
     )
 
 
@@ -61,9 +82,8 @@ class Masks(NamedTuple):
 class DINOv2(Method):
     """Oquab et al., "DINOv2: Learning Robust Visual Features without Supervision", 2023.
 
-    DINO's loss with Sinkhorn centring, plus iBOT's on masked patches through a head of its own, plus KoLeo.
-    The paper masks half of all global views at random; this masks one of each image's. KoLeo's neighbours
-    come from the global batch, not from one GPU's share.
+    DINO's loss, plus iBOT's on masked patches, plus KoLeo. The authors mask a random half of each GPU's global
+    views; this masks one of each image's, which does not depend on the ranks.
 
     `encode` stops before the heads' last layers and hands their prototypes to `loss`, which scores a block of rows at
     a time. One image's scores would take 50 MiB with the paper's sizes.
@@ -82,14 +102,28 @@ class DINOv2(Method):
     )
     loss_only_outputs = ("student_images", "teacher_images", "student_patches", "teacher_patches", "class_tokens")
     backbone: VisionTransformer
+    backbone_parameters: tuple[str, ...] = ()
+    """The optimizer treats these like the backbone's first layer."""
+    image_center: Tensor
+    patch_center: Tensor
     _matmul_dtype: torch.dtype | None = None
 
     def __init__(self, config: DINOv2Config, backbone: Backbone, views: ViewsConfig) -> None:
         super().__init__(config, backbone, views)
         self.mask_token = nn.Parameter(torch.zeros(1, 1, backbone.feature_dim))
+        if config.mask_token_in_backbone:
+            self.backbone_parameters = self.input_parameters
+            if self.backbone.loaded_mask_token is not None:
+                self.mask_token.detach().copy_(self.backbone.loaded_mask_token)
         self.head = dino_head(config, backbone.feature_dim)
-        self.patch_head = dino_head(config, backbone.feature_dim)
-        self.teacher = Teacher(self, ["backbone", "head", "patch_head"])
+        self._heads = ["head"]  # The last one is that of the patches.
+        if not config.shared_head:
+            self.patch_head = dino_head(config, backbone.feature_dim)
+            self._heads.append("patch_head")
+        self.teacher = Teacher(self, ["backbone", *self._heads])
+        if not config.sinkhorn_iterations:
+            self.register_buffer("image_center", torch.zeros(config.prototypes))
+            self.register_buffer("patch_center", torch.zeros(config.prototypes))
 
     def encode(self, batch: Batch) -> Outputs:
         global_count = self.views.global_count
@@ -116,15 +150,17 @@ class DINOv2(Method):
         teacher_global = teacher_global.unflatten(0, (global_count, len(batch)))
         student_patches = take_tokens(student_patches[rows], places).transpose(0, 1)
         teacher_patches = take_tokens(teacher_patches[rows], places).transpose(0, 1)
+        patch_head = self.get_submodule(self._heads[-1])
+        teacher_patch_head = self.teacher[self._heads[-1]]
         outputs = {
             "student_images": self._embed(self.head, student_all),
             "teacher_images": self._embed(self.teacher["head"], teacher_global),
-            "student_patches": self._embed(self.patch_head, student_patches),
-            "teacher_patches": self._embed(self.teacher["patch_head"], teacher_patches),
+            "student_patches": self._embed(patch_head, student_patches),
+            "teacher_patches": self._embed(teacher_patch_head, teacher_patches),
             "student_image_directions": _directions(self.head),
             "teacher_image_directions": _directions(self.teacher["head"]),
-            "student_patch_directions": _directions(self.patch_head),
-            "teacher_patch_directions": _directions(self.teacher["patch_head"]),
+            "student_patch_directions": _directions(patch_head),
+            "teacher_patch_directions": _directions(teacher_patch_head),
             # It stays on the host, so that `loss` can leave out the padding without waiting for the device.
             "real": torch.from_numpy(masks.real),
             "class_tokens": student_global.transpose(0, 1),
@@ -132,7 +168,20 @@ class DINOv2(Method):
         }
         watched = outputs["teacher_image_directions"][:_WATCHED_PROTOTYPES]
         outputs["teacher"] = F.linear(outputs["teacher_images"][:, 0], watched)
+        if not self.config.sinkhorn_iterations:
+            outputs |= self._score_sums(outputs, to_device(masks.real, images))
         return outputs
+
+    def _score_sums(self, outputs: Outputs, real: Tensor) -> Outputs:
+        """Return each image's sums [n, prototypes] of the teacher's scores, which move the centres."""
+        # The scores are linear in the embeddings, so the narrow embeddings can be added up first.
+        images = outputs["teacher_images"].sum(dim=1)
+        patches = (outputs["teacher_patches"] * real[..., None]).sum(dim=1)
+        return {
+            "image_score_sums": F.linear(images, outputs["teacher_image_directions"]),
+            "patch_score_sums": F.linear(patches, outputs["teacher_patch_directions"]),
+            "patch_counts": real.sum(dim=1).to(self.patch_center.dtype),
+        }
 
     def _embed(self, head: nn.Module, features: Tensor) -> Tensor:
         """Return the unit vectors [n, count, dim] that the head's last layer gets for `features` [count, n, width]."""
@@ -162,12 +211,13 @@ class DINOv2(Method):
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         dino_loss = self._dino_loss(outputs, progress)
         ibot_loss = self._ibot_loss(outputs, progress)
-        koleo_loss = torch.stack([koleo(view) for view in outputs["class_tokens"].unbind(dim=1)]).sum()
+        class_tokens = outputs["class_tokens"].unbind(dim=1)
+        koleo_loss = torch.stack([koleo(of_view, self.config.koleo_group_size) for of_view in class_tokens]).sum()
         return dino_loss + self.config.patch_weight * ibot_loss + self.config.koleo_weight * koleo_loss
 
     def _dino_loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         teacher = outputs["teacher_images"].detach()  # [n, global views, dim]
-        assign = self._assignment(teacher.flatten(0, 1), outputs["teacher_image_directions"], progress)
+        assign = self._assignment(teacher.flatten(0, 1), outputs["teacher_image_directions"], "image_center", progress)
         score = PrototypeScorer(outputs["student_image_directions"], self.config.temperature, self._matmul_dtype)
         return swapped_prediction(teacher, assign, outputs["student_images"], score)
 
@@ -181,7 +231,7 @@ class DINOv2(Method):
         weights = to_device(shares, padded)
         student = padded.flatten(0, 1).index_select(0, rows)  # [masked patches, dim]
         teacher = outputs["teacher_patches"].detach().flatten(0, 1).index_select(0, rows)
-        assign = self._assignment(teacher, outputs["teacher_patch_directions"], progress)
+        assign = self._assignment(teacher, outputs["teacher_patch_directions"], "patch_center", progress)
         score = PrototypeScorer(outputs["student_patch_directions"], self.config.temperature, self._matmul_dtype)
 
         def weighted_cross_entropy(teacher: Tensor, student: Tensor, weights: Tensor) -> Tensor:
@@ -190,12 +240,20 @@ class DINOv2(Method):
 
         return sum_over_blocks(weighted_cross_entropy, len(score.directions), teacher, student, weights)
 
-    def _assignment(self, embeddings: Tensor, directions: Tensor, progress: Progress) -> Callable[[Tensor], Tensor]:
-        """Return the function from the teacher's embeddings to its targets, centred over all ranks' `embeddings`."""
+    def _assignment(
+        self, embeddings: Tensor, directions: Tensor, center: str, progress: Progress
+    ) -> Callable[[Tensor], Tensor]:
+        """Return the function from the teacher's embeddings to its targets.
+
+        They are centred over all ranks' `embeddings`, or without Sinkhorn's algorithm by the buffer called `center`.
+        """
         # Converted once, since every block is scored several times.
         directions = directions.detach().to(dtype=self._matmul_dtype)
         score = PrototypeScorer(directions, self.config.teacher_temperature_at(progress), self._matmul_dtype)
-        return sinkhorn(embeddings, score, self.config.sinkhorn_iterations)
+        if self.config.sinkhorn_iterations:
+            return sinkhorn(embeddings, score, self.config.sinkhorn_iterations)
+        offsets = self.get_buffer(center) / score.temperature
+        return lambda block: (score(block) - offsets).softmax(dim=-1)
 
     def frozen(self, progress: Progress) -> tuple[str, ...]:
         if progress.epochs < self.config.freeze_epochs:
@@ -204,21 +262,13 @@ class DINOv2(Method):
 
     def after_step(self, outputs: Outputs, progress: Progress) -> None:
         self.teacher.follow(self, self.config, progress)
+        if self.config.sinkhorn_iterations:
+            return
+        image_mean = mean(outputs["image_score_sums"].mean(dim=0)) / self.views.global_count
+        patch_mean = mean(outputs["patch_score_sums"].sum(dim=0)) / mean(outputs["patch_counts"].sum())
+        self.image_center.lerp_(image_mean, 1 - self.config.center_momentum)
+        self.patch_center.lerp_(patch_mean, 1 - self.config.center_momentum)
 
 
 def _directions(head: nn.Module) -> Tensor:
     return cast(Prototypes, head.prototypes).directions()
-
-
-def koleo(features: Tensor) -> Tensor:
-    """Return the mean of -log(distance to the nearest other sample of the global batch), between unit vectors."""
-    x = F.normalize(features, dim=1)  # [n, width]
-    x_global = gather(x)  # [global batch, width]
-    global_indices = torch.arange(len(x_global), device=x.device)
-    with torch.no_grad():
-        # Not from dot products, which round to 1 for an untrained network's nearly equal features.
-        distances = torch.cdist(x, x_global, compute_mode="donot_use_mm_for_euclid_dist")
-        is_itself = own_rows(global_indices)[:, None] == global_indices
-        nearest = distances.masked_fill(is_itself, torch.inf).argmin(dim=1)
-    d = (x - x_global[nearest]).norm(dim=1)
-    return -(d + 1e-8).log().mean()

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -6,10 +6,11 @@ from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
 from sslrun.data.views.config import ViewsConfig
-from sslrun.methods.base import Method, Outputs, encode_views, project
+from sslrun.methods.base import Method, Outputs
 from sslrun.methods.config import MomentumConfig
 from sslrun.methods.parts.contrastive import log_partition
 from sslrun.methods.parts.ema_teacher import Teacher
+from sslrun.methods.parts.per_view import PerViewConfig, encode_and_project
 from sslrun.models.backbone import Backbone
 from sslrun.models.heads import mlp
 from sslrun.models.vit import VisionTransformer
@@ -19,10 +20,14 @@ from sslrun.settings import setting
 
 
 @dataclass
-class MoCoV3Config(MomentumConfig):
+class MoCoV3Config(MomentumConfig, PerViewConfig):
     temperature: float = setting("The contrastive loss divides the cosine similarities by this temperature.", above=0)
     layers: int = setting(
         "The projection head has this many layers: 2 for the paper's ResNets, and 3 for its ViTs.", at_least=1
+    )
+    _: KW_ONLY  # So that a subclass may add keys without a default.
+    teacher_moves_first: bool = setting(
+        "The teacher moves with the momentum of the next step, like the authors', which moves as a step begins.", False
     )
 
 
@@ -48,12 +53,11 @@ class MoCoV3(Method):
         self.teacher = Teacher(self, ["backbone", "head"])
 
     def encode(self, batch: Batch) -> Outputs:
-        features = encode_views(self.backbone, batch)
-        return {
-            "queries": project(nn.Sequential(self.head, self.predictor), features),
-            "keys": project(self.teacher["head"], encode_views(self.teacher["backbone"], batch)),
-            "features": features[0].detach(),
-        }
+        per_view = self.config.batch_norm_per_view
+        query_head = nn.Sequential(self.head, self.predictor)
+        features, queries = encode_and_project(self.backbone, query_head, batch, per_view)
+        _, keys = encode_and_project(self.teacher["backbone"], self.teacher["head"], batch, per_view)
+        return {"queries": queries, "keys": keys, "features": features}
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         """Return the paper's ctr(q1, k2) + ctr(q2, k1), with both terms side by side along dimension 1."""
@@ -68,4 +72,6 @@ class MoCoV3(Method):
         return 2 * tau * cross_entropies.sum(dim=1).mean()
 
     def after_step(self, outputs: Outputs, progress: Progress) -> None:
+        if self.config.teacher_moves_first:
+            progress = replace(progress, step=progress.step + 1)
         self.teacher.follow(self, self.config, progress)

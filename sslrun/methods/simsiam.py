@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from sslrun.data.batch import Batch
 from sslrun.data.views.config import ViewsConfig
-from sslrun.methods.base import Method, Outputs, encode_views, project
-from sslrun.methods.config import ProjectorConfig
+from sslrun.methods.base import Method, Outputs
+from sslrun.methods.parts.per_view import PerViewConfig, encode_and_project, project_views
 from sslrun.models.backbone import Backbone
 from sslrun.models.heads import mlp
 from sslrun.schedules import Progress
@@ -14,7 +14,7 @@ from sslrun.settings import setting
 
 
 @dataclass
-class SimSiamConfig(ProjectorConfig):
+class SimSiamConfig(PerViewConfig):
     layers: int = setting(
         "The projection head has this many layers: in the paper 3 for ImageNet, and 2 for CIFAR-10.", at_least=1
     )
@@ -45,12 +45,12 @@ class SimSiam(Method):
             self.predictor = mlp([config.output_dim, config.predictor_dim, config.output_dim], config.batch_norm)
 
     def encode(self, batch: Batch) -> Outputs:
-        features = encode_views(self.backbone, batch)
-        z = project(self.head, features)
-        p = project(self.predictor, z.transpose(0, 1))
+        per_view = self.config.batch_norm_per_view
+        features, z = encode_and_project(self.backbone, self.head, batch, per_view)
+        p = project_views(self.predictor, z.transpose(0, 1), per_view)
         if self.config.stop_gradient:
             z = z.detach()
-        return {"predictions": p, "targets": z, "features": features[0].detach()}
+        return {"predictions": p, "targets": z, "features": features}
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
         """Return the paper's D(p1, z2) / 2 + D(p2, z1) / 2, with both terms side by side along dimension 1."""

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 import torch.nn.functional as F
@@ -32,13 +32,19 @@ class SwAVConfig(ProjectorConfig):
     )
     queue_start_epochs: float = setting("SwAV's queue is used after this many epochs.", at_least=0)
     freeze_epochs: float = setting("The prototypes stay frozen for this many epochs at the start.", at_least=0)
+    _: KW_ONLY  # So that a subclass may add keys without a default.
+    normalize_after_step: bool = setting(
+        "The prototypes are scaled back to unit length after each step, as the authors' are; false normalises them "
+        "as they are used, so that their gradient only turns them.",
+        False,
+    )
 
 
 class SwAV(Method):
     """Caron et al., "Unsupervised Learning of Visual Features by Contrasting Cluster Assignments", 2020.
 
     Each global view is assigned to prototypes so that the global batch uses them evenly, and all other views
-    predict that assignment. The prototypes are normalised as they are used, not after each step.
+    predict that assignment.
     """
 
     Config = SwAVConfig
@@ -62,9 +68,10 @@ class SwAV(Method):
         features = encode_views(self.backbone, batch)
         projections = project(self.head, features)
         self._matmul_dtype = projections.dtype
+        directions = self.prototypes.weight if self.config.normalize_after_step else self.prototypes.directions()
         return {
             "embeddings": F.normalize(projections, dim=2),
-            "directions": self.prototypes.directions(),
+            "directions": directions,
             "projections": projections[:, : self.views.global_count].detach(),
             "features": features[0].detach(),
         }
@@ -88,5 +95,8 @@ class SwAV(Method):
         return ()
 
     def after_step(self, outputs: Outputs, progress: Progress) -> None:
+        if self.config.normalize_after_step:
+            weight = self.prototypes.weight
+            weight.div_(weight.norm(dim=1, keepdim=True))
         if self.queue is not None:
             self.queue.push(outputs["projections"])

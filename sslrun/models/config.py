@@ -13,6 +13,9 @@ VIT_WIDTHS = {"vit_tiny": 192, "vit_small": 384, "vit_base": 768}
 HEAD_WIDTH = 64
 """An attention head has this width, unless `model.heads` says otherwise."""
 
+TRAINING_ONLY_KEYS = ("init", "drop_path_uniform", "position_offset")
+"""These keys of a ViT do not alter what trained weights compute, so exports and teachers leave them out."""
+
 
 def in_whole_patches(side: int, patch_size: int) -> int:
     """Return the multiple of the patch size that is nearest to `side`."""
@@ -131,6 +134,20 @@ class ViTConfig(ModelConfig):
         "as in DINOv3, which has 2; null leaves them alone.",
         None,
         at_least=1,
+    )
+    init: str = setting(
+        "The ViT's random weights are drawn as by this method's authors. `dinov2` and `dino` have small normal "
+        "weights, and `mae` and `moco_v3` Xavier's; `dino` and `mae` have a class token that is not nearly zero.",
+        "dinov2",
+        choices=("dinov2", "dino", "mae", "moco_v3"),
+    )
+    drop_path_uniform: bool = setting("Every block drops its branches with the chance `model.drop_path`.", False)
+    position_offset: float = setting(
+        "In training, the position embedding is resized as if a view had this many more patches a side, "
+        "as in DINO and DINOv2, which have 0.1.",
+        0.0,
+        at_least=0,
+        below=1,
     )
 
     @property

@@ -39,16 +39,22 @@ def initialize_linears(module: nn.Module) -> None:
 class Prototypes(nn.Module):
     """Computes the cosine similarities of embeddings to `count` learned directions."""
 
-    def __init__(self, dim: int, count: int) -> None:
+    def __init__(self, dim: int, count: int, length: float = 1.0, gain: bool = False) -> None:
+        """The weights start as vectors of this `length`. With `gain`, each prototype's scores get a learned factor."""
         super().__init__()
-        self.weight = nn.Parameter(F.normalize(torch.randn(count, dim), dim=1))
+        self.weight = nn.Parameter(length * F.normalize(torch.randn(count, dim), dim=1))
+        self.gain = nn.Parameter(torch.ones(count, 1)) if gain else None
 
     def directions(self) -> Tensor:
-        """Return the prototypes as unit vectors [count, dim]."""
-        if not self.weight.is_cpu:
-            return F.normalize(self.weight, dim=1)
-        # The kernel behind torch's weight_norm takes a fifth of the time, which counts with DINO's 65,536 rows.
-        return torch._weight_norm(self.weight, self.weight.new_ones(len(self.weight), 1))
+        """Return the prototypes [count, dim] as unit vectors, times their gains if they have any."""
+        if self.weight.is_cpu:
+            # The kernel behind torch's weight_norm takes a fifth of the time, which counts with DINO's 65,536 rows.
+            gain = self.weight.new_ones(len(self.weight), 1) if self.gain is None else self.gain
+            return torch._weight_norm(self.weight, gain)
+        directions = F.normalize(self.weight, dim=1)
+        if self.gain is None:
+            return directions
+        return directions * self.gain
 
     def forward(self, embeddings: Tensor) -> Tensor:
         return F.linear(F.normalize(embeddings, dim=-1), self.directions())

@@ -16,18 +16,26 @@ def sincos_positions(grid: int, width: int, like: Tensor) -> Tensor:
     return torch.cat([axis.repeat(grid, 1), axis.repeat_interleave(grid, dim=0)], dim=1)
 
 
-def resized_positions(positions: Tensor, rows: int, columns: int, antialias: bool) -> Tensor:
-    """Return [1, 1 + rows * columns, width]: the class token's position, and the square grid resized bicubically."""
+def resized_positions(positions: Tensor, rows: int, columns: int, antialias: bool, offset: float = 0.0) -> Tensor:
+    """Return [1, 1 + rows * columns, width]: the class token's position, and the square grid resized bicubically.
+
+    The grid is stretched to `offset` more patches a side, and what is then beyond the last patch is left out.
+    """
     side = math.isqrt(positions.shape[1] - 1)
     if rows == columns == side:
         return positions
     grid = positions[0, 1:].unflatten(0, (side, side))
     identity = torch.eye(side, dtype=grid.dtype, device=grid.device)[None, None]
+
+    def weights_for(length: int) -> Tensor:
+        if offset:
+            factors = ((length + offset) / side, 1.0)
+            return F.interpolate(identity, scale_factor=factors, mode="bicubic", antialias=antialias)[0, 0]
+        return F.interpolate(identity, (length, side), mode="bicubic", antialias=antialias)[0, 0]
+
     # Resizing as two matrix products: the backward of `interpolate` is not deterministic on a GPU.
     with torch.autocast(grid.device.type, enabled=False):
-        to_rows = F.interpolate(identity, (rows, side), mode="bicubic", antialias=antialias)[0, 0]
-        to_columns = F.interpolate(identity, (columns, side), mode="bicubic", antialias=antialias)[0, 0]
-        resized = torch.einsum("yh,hwc,xw->yxc", to_rows, grid, to_columns)
+        resized = torch.einsum("yh,hwc,xw->yxc", weights_for(rows), grid, weights_for(columns))
     return torch.cat([positions[:, :1], resized.flatten(0, 1)[None]], dim=1)
 
 

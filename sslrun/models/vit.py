@@ -1,8 +1,9 @@
 """The Vision Transformer (Dosovitskiy et al., 2021), with timm's parameter names."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -49,6 +50,8 @@ class VisionTransformer(Backbone):
 
     skips_unused_tokens = True
     """In `forward`, the last block computes only the class token, which saves about a fifteenth of the work."""
+    loaded_mask_token: Tensor | None = None
+    """This is the mask token [width] that came with `model.weights`, for a method that masks patches."""
 
     def __init__(self, config: ViTConfig, image_size: int) -> None:
         super().__init__()
@@ -67,6 +70,8 @@ class VisionTransformer(Backbone):
         self._config = config
         self._leading = 1 + config.registers
         self._drop_chances = np.linspace(config.drop_path, 0, config.depth)[::-1]
+        if config.drop_path_uniform:
+            self._drop_chances = np.full(config.depth, config.drop_path)
         grid = config.position_grid or image_size // patch
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
         self.reg_token = nn.Parameter(torch.zeros(1, config.registers, width)) if config.registers else None
@@ -95,6 +100,22 @@ class VisionTransformer(Backbone):
         elif self.pos_embed is not None:
             nn.init.normal_(self.pos_embed, std=0.02)
         initialize_linears(self.blocks)
+        if config.init in ("dino", "mae"):
+            nn.init.normal_(self.cls_token, std=0.02)
+        if config.init in ("mae", "moco_v3"):
+            self._initialize_by_xavier(as_moco_v3=config.init == "moco_v3")
+
+    def _initialize_by_xavier(self, as_moco_v3: bool) -> None:
+        """Treat the patch projection as a linear layer. MoCo v3 also takes queries, keys and values as three."""
+        projection = cast(nn.Conv2d, self.patch_embed.proj)
+        nn.init.xavier_uniform_(projection.weight.view(self.feature_dim, -1))
+        if as_moco_v3 and projection.bias is not None:
+            nn.init.zeros_(projection.bias)
+        for name, layer in self.blocks.named_modules():
+            if isinstance(layer, nn.Linear):
+                # Three square layers have twice the variance of one that is three times as wide.
+                gain = math.sqrt(2) if as_moco_v3 and name.endswith(".qkv") else 1.0
+                nn.init.xavier_uniform_(layer.weight, gain)
 
     def forward(self, images: Tensor, keys: np.ndarray | None = None) -> Tensor:
         return self.features_of_sizes([(images, keys)])[0]
@@ -196,7 +217,8 @@ class VisionTransformer(Backbone):
         if self.pos_embed is None:
             rotation = self._rotation(rows, columns, keys, visible)
         else:
-            positions = resized_positions(self.pos_embed, rows, columns, self._config.position_antialias)
+            offset = self._config.position_offset if self.training else 0.0
+            positions = resized_positions(self.pos_embed, rows, columns, self._config.position_antialias, offset)
             patches = patches + positions[:, 1:]
             leading = [self.cls_token + positions[:, :1]]
         if self.reg_token is not None:

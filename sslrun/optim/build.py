@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable
 
 import torch
@@ -5,8 +6,8 @@ from torch import Tensor
 
 from sslrun.optim.config import OptimConfig
 from sslrun.optim.groups import Treatment
-from sslrun.optim.lars import LARS
-from sslrun.schedules import Progress, cosine, warmup_cosine
+from sslrun.optim.lars import LARC, LARS
+from sslrun.schedules import Progress, cosine, warmup
 
 
 def build_optimizer(
@@ -27,10 +28,12 @@ def build_optimizer(
     ]
     if config.name == "adamw":
         return torch.optim.AdamW(groups, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
-    if config.name == "lars":
-        optimizer: torch.optim.SGD = LARS(groups, config.momentum, config.trust, add_parts, config.trust_clip)
+    nesterov = config.nesterov and config.momentum > 0  # Without momentum, the two kinds are the same.
+    if config.name == "sgd":
+        optimizer = torch.optim.SGD(groups, momentum=config.momentum, nesterov=nesterov, fused=True)
     else:
-        optimizer = torch.optim.SGD(groups, momentum=config.momentum, fused=True)
+        kind = LARC if config.name == "larc" else LARS
+        optimizer = kind(groups, config.momentum, config.trust, add_parts, config.trust_clip, nesterov)
     # Fused SGD creates all buffers in its first step or none, which fails once a frozen layer thaws.
     if config.momentum:
         for tensor in parameters.values():
@@ -43,9 +46,19 @@ def learning_rate(config: OptimConfig, batch_size: int, progress: Progress, firs
     if progress.step < first_step:
         return 0.0
     peak = config.peak_lr(batch_size)
+    step = progress.step - first_step
     steps = progress.total_steps - first_step
+    if config.lr_by_epoch:  # The schedule then counts epochs in place of steps.
+        step //= progress.steps_per_epoch
+        steps = math.ceil(steps / progress.steps_per_epoch)
     warmup_steps = round(config.warmup_fraction * steps)
-    return warmup_cosine(progress.step - first_step, steps, warmup_steps, peak, peak * config.final_lr_fraction)
+    if step < warmup_steps:
+        peak_step = warmup_steps - 1 if config.warmup_reaches_peak else warmup_steps
+        return warmup(step, peak_step, config.warmup_start, peak)
+    if config.lr_drops:
+        drops = sum(step >= round(share * steps) for share in config.lr_drops)
+        return peak * 0.1**drops
+    return cosine(peak, peak * config.final_lr_fraction, (step - warmup_steps) / max(1, steps - warmup_steps))
 
 
 def apply_schedules(

@@ -7,7 +7,11 @@ REFERENCE_BATCH_SIZE = 256
 
 @dataclass
 class OptimConfig(Section):
-    name: str = setting("Training uses this optimizer.", "adamw", choices=("sgd", "adamw", "lars"))
+    name: str = setting(
+        "Training uses this optimizer. `larc` is the variant of LARS in NVIDIA's apex, which SwAV uses.",
+        "adamw",
+        choices=("sgd", "adamw", "lars", "larc"),
+    )
     lr: float | None = setting(
         "The learning rate peaks at this value, whatever the batch size; null scales `optim.base_lr` to the batch.",
         None,
@@ -26,7 +30,7 @@ class OptimConfig(Section):
     warmup_fraction: float = probability("The learning rate warms up linearly during this share of the steps.", 0.1)
     final_lr_fraction: float = probability("The cosine decay of the learning rate ends at this share of its peak.", 0.0)
     weight_decay: float = setting(
-        "This weight decay applies to all parameters but norms, biases, tokens and position embeddings.",
+        "This weight decay applies to the parameters that `optim.decayed` names.",
         0.05,
         at_least=0,
     )
@@ -55,7 +59,7 @@ class OptimConfig(Section):
         "These submodules of the method, such as `predictor`, keep the peak learning rate throughout.", []
     )
     clip_norm: float | None = setting(
-        "The gradient is clipped to this global norm; null does not clip it.", None, above=0
+        "The gradient is clipped to this norm, as `optim.clip_scope` says; null does not clip it.", None, above=0
     )
     momentum: float = setting("SGD and LARS use this momentum.", 0.9, at_least=0, below=1)
     trust: float = setting(
@@ -74,6 +78,34 @@ class OptimConfig(Section):
         below=1,
     )
     eps: float = setting("AdamW adds this to the denominator of its update.", 1e-8, above=0)
+    nesterov: bool = setting("SGD and LARS use Nesterov's momentum.", False)
+    decayed: str = setting(
+        "Weight decay, and the scaling of LARS, apply to the layers' `weights`; with `tokens` also to tokens and "
+        "position embeddings; or to `all` parameters, norms and biases included.",
+        "weights",
+        choices=("weights", "tokens", "all"),
+    )
+    clip_scope: str = setting(
+        "`optim.clip_norm` holds for the `whole` gradient, for each `module` of the method, such as its backbone and "
+        "its head, or for each `tensor`.",
+        "whole",
+        choices=("whole", "module", "tensor"),
+    )
+    keep_frozen_gradients: bool = setting(
+        "A layer that the method freezes at the start still has a gradient, which counts in the clipping and in the "
+        "optimizer's averages, as in DINOv2.",
+        False,
+    )
+    warmup_start: float | None = probability(
+        "The first step of the warm-up has this share of the peak learning rate; null starts one step above zero.", None
+    )
+    warmup_reaches_peak: bool = setting(
+        "The last step of the warm-up has the peak learning rate; with false, only the step after it does.", True
+    )
+    lr_by_epoch: bool = setting("The learning rate changes only at the start of an epoch, and not at each step.", False)
+    lr_drops: list[float] | None = probability(
+        "The learning rate drops tenfold at each of these shares of the schedule; null follows a cosine instead.", None
+    )
 
     def peak_lr(self, batch_size: int) -> float:
         if self.lr is not None:

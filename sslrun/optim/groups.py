@@ -1,5 +1,6 @@
 """Decides how the schedules apply to each parameter."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -23,9 +24,27 @@ class Treatment(NamedTuple):
         return int(self.start_fraction * total_steps)
 
 
-def decays(name: str, parameter: Tensor) -> bool:
-    """Return whether weight decay applies. It spares vectors, and tokens, scales and positions of any shape."""
+def is_layer_weight(name: str, parameter: Tensor) -> bool:
+    """Return whether this is a layer's weight, and not a vector, or a token, a scale or positions of any shape."""
     return parameter.ndim > 1 and not name.endswith(_LIKE_BIASES)
+
+
+def decays(name: str, parameter: Tensor, decayed: str = "weights") -> bool:
+    """Return whether weight decay applies, under this value of `optim.decayed`."""
+    if decayed == "weights":
+        return is_layer_weight(name, parameter)
+    return decayed == "all" or parameter.ndim > 1
+
+
+def modules_of(root: nn.Module, names: Iterable[str]) -> dict[str, str]:
+    """Return, for each of these parameters, the name of the root's child to which it counts."""
+    modules = {name: name.partition(".")[0] for name in names}
+    return modules | dict.fromkeys(_counted_to_backbone(root), "backbone")
+
+
+def _counted_to_backbone(root: nn.Module) -> tuple[str, ...]:
+    """Return a method's own parameters, such as a mask token, that train like its backbone's first layer."""
+    return getattr(root, "backbone_parameters", ())
 
 
 def treatments(config: OptimConfig, root: nn.Module) -> dict[str, Treatment]:
@@ -37,14 +56,13 @@ def treatments(config: OptimConfig, root: nn.Module) -> dict[str, Treatment]:
     heights = _blocks_above(root)
     result = {}
     for name, parameter in root.named_parameters():
-        decayed = decays(name, parameter)
         factor = config.layer_decay ** heights.get(name, 0)
-        if not decayed:
+        if not is_layer_weight(name, parameter):
             factor *= config.bias_lr_factor
         if ".patch_embed." in name:
             factor *= config.patch_lr_factor
         constant_lr = any(name.startswith(f"{module}.") for module in config.constant_lr)
-        result[name] = Treatment(decayed, factor, constant_lr)
+        result[name] = Treatment(decays(name, parameter, config.decayed), factor, constant_lr)
     return result
 
 
@@ -60,6 +78,8 @@ def _blocks_above(root: nn.Module) -> dict[str, int]:
             for weight in unit.parameters():
                 height_in_a_block[id(weight)] = len(units) - index
         height_between_blocks = len(units) + 1
+        if prefix == "backbone":
+            heights |= dict.fromkeys(_counted_to_backbone(root), height_between_blocks)
         for name, weight in backbone.named_parameters(prefix):
             if id(weight) in height_in_a_block:
                 heights[name] = height_in_a_block[id(weight)]

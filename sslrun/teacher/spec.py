@@ -8,7 +8,7 @@ import torch
 from sslrun.errors import UserError
 from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone
-from sslrun.models.config import ModelConfig
+from sslrun.models.config import TRAINING_ONLY_KEYS, ModelConfig
 from sslrun.runtime import comm
 from sslrun.weights.config import NetworkChoice, NetworkRunConfig
 from sslrun.weights.network import load_network
@@ -43,7 +43,8 @@ class TeacherSpec:
     @property
     def architecture(self) -> dict[str, Any]:
         """Return the keys that decide, beside the tensors, what the teacher computes."""
-        return {key: value for key, value in asdict(self.model).items() if key != "weights"}
+        left_out = ("weights", *TRAINING_ONLY_KEYS)
+        return {key: value for key, value in asdict(self.model).items() if key not in left_out}
 
     def backbone(self) -> Backbone:
         """Build the teacher on the CPU. Only on rank 0 does it hold its weights, which the caller sends to the rest."""

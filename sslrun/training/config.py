@@ -29,7 +29,11 @@ class TrainConfig(Section):
     activation_checkpointing: bool = setting(
         "Recomputes each block's activations in backward, which saves memory and costs time.", False, operational=True
     )
-    deterministic: bool = setting("Allows only deterministic GPU kernels.", False, operational=True)
+    deterministic: bool = setting(
+        "Allows only deterministic GPU kernels, and keeps the number of CPU threads fixed beside other busy processes.",
+        False,
+        operational=True,
+    )
     profile: int = setting(
         "The profiler writes a trace of this many steps; 0 writes none.", 0, at_least=0, operational=True
     )

@@ -1,6 +1,8 @@
 """One optimizer step, and all the state that steps carry."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,10 +15,10 @@ from sslrun.methods.base import Method, Outputs
 from sslrun.methods.parts.frozen_teacher import teacher_prefixes
 from sslrun.models.sync_batchnorm import average_statistics, running_statistics
 from sslrun.optim.build import apply_schedules, build_optimizer
+from sslrun.optim.clipping import Clipper
 from sslrun.optim.config import OptimConfig
-from sslrun.optim.groups import Treatment
+from sslrun.optim.groups import Treatment, modules_of
 from sslrun.optim.loss_scale import LossScale
-from sslrun.optim.norms import squared_norms
 from sslrun.runtime.tensor_shard import TensorShard
 from sslrun.schedules import Progress
 from sslrun.training.backprop import Backprop
@@ -52,6 +54,7 @@ class Learner:
         self._optim = optim
         self._batch_size = batch_size
         self.optimizer = build_optimizer(optim, engine.shards, treatments, engine.add_parts)
+        self._clipper = Clipper(optim, modules_of(method, treatments), engine.add_shards, engine.add_parts)
         # With offload the optimizer is not where the network runs.
         self._shard_device = next((shard.device for shard in engine.shards.values()), engine.precision.device)
         self.loss_scale: LossScale | None = None
@@ -72,7 +75,8 @@ class Learner:
             if measure_norm or self.loss_scale or self._optim.clip_norm:
                 norm = self._unscale_and_clip()
             lr = apply_schedules(self.optimizer, self._optim, self._batch_size, progress)
-            self.optimizer.step()
+            with self._frozen_weights_kept(progress):
+                self.optimizer.step()
             self.engine.share_update()
             average_statistics(self._drifting_statistics)
             self.method.after_step(outputs, progress)
@@ -83,24 +87,31 @@ class Learner:
             if progress.step < group["treatment"].first_step(progress.total_steps):
                 for shard in group["params"]:
                     shard.grad = None
+        if not self._optim.keep_frozen_gradients:
+            for shard in self._frozen_shards(progress):
+                shard.grad = None
+
+    def _frozen_shards(self, progress: Progress) -> list[Tensor]:
         prefixes = self.method.frozen(progress)
         if not prefixes:
-            return
-        for name, shard in self.engine.shards.items():
-            if name.startswith(prefixes):
-                shard.grad = None
+            return []
+        return [shard for name, shard in self.engine.shards.items() if name.startswith(prefixes)]
+
+    @contextlib.contextmanager
+    def _frozen_weights_kept(self, progress: Progress) -> Iterator[None]:
+        """Undo the update of frozen parameters that have kept their gradients. The optimizer's averages stay."""
+        shards = [shard for shard in self._frozen_shards(progress) if shard.grad is not None]
+        before = [shard.clone() for shard in shards]
+        yield
+        for shard, value in zip(shards, before, strict=True):
+            shard.copy_(value)
 
     def _unscale_and_clip(self) -> Tensor:
         """Undo the loss scale, clip the gradient, and return the norm that it had over the whole model."""
-        gradients = [shard.grad for shard in self.engine.shards.values() if shard.grad is not None]
+        gradients = {name: shard.grad for name, shard in self.engine.shards.items() if shard.grad is not None}
         if self.loss_scale and gradients:
-            torch._foreach_div_(gradients, self.loss_scale.scale)
-        squares = torch.zeros(1, dtype=self.engine.precision.dtype, device=self._shard_device)
-        if gradients:
-            squares = squares + squared_norms(gradients).sum()
-        norm = self.engine.add_shards(squares)[0].sqrt()
-        if self._optim.clip_norm and gradients:
-            torch._foreach_mul_(gradients, (self._optim.clip_norm / (norm + 1e-6)).clamp(max=1))
+            torch._foreach_div_(list(gradients.values()), self.loss_scale.scale)
+        norm = self._clipper(gradients, torch.zeros((), dtype=self.engine.precision.dtype, device=self._shard_device))
         if self.loss_scale:
             overflow = ~norm.isfinite()
             # As GradScaler tells a fused optimizer to skip the step. The norm is global, so all ranks do.

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from sslrun.checkpoint.manifest import is_checkpoint
 from sslrun.errors import RunError, UserError, brief
-from sslrun.models.config import RGB, ModelConfig
+from sslrun.models.config import RGB, TRAINING_ONLY_KEYS, ModelConfig
 from sslrun.models.libraries import import_timm
 from sslrun.runtime.atomic_files import flush_to_disk, nearest_existing
 from sslrun.runtime.processes import stop_signals_blocked, stopping_at_once
@@ -245,7 +245,7 @@ def _verify(network: Network, code: str) -> float:
 
 def _model_keys(model: ModelConfig) -> dict[str, Any]:
     """Return the keys of the model. Those of a network for RGB are the ones that every release of sslrun knows."""
-    keys = dataclasses.asdict(model)
+    keys = {key: value for key, value in dataclasses.asdict(model).items() if key not in TRAINING_ONLY_KEYS}
     del keys["rgb_channels"]  # The tensors already have the filters in their places.
     if model.in_channels == RGB:
         del keys["in_channels"]

@@ -11,6 +11,7 @@ import torch
 from sslrun.models.backbone import Backbone
 from sslrun.models.build import build_backbone
 from sslrun.models.config import HUB_PREFIX, PRETRAINED, LibraryConfig, ModelConfig, ResNetConfig, ViTConfig
+from sslrun.models.vit import VisionTransformer
 from sslrun.settings import frozen_copy
 from sslrun.weights.channels import fit_channels, require_channels
 from sslrun.weights.description import describe_folder, describe_without_tensors, no_weights_file
@@ -87,6 +88,7 @@ def backbone_with(weights: Weights, model: ModelConfig, image_size: int) -> tupl
     with torch.no_grad():
         for name, target in state.items():
             target.copy_(tensors[name])
+    _keep_mask_token(found.tensors, backbone)
     notes += [f"They have model.{key}={getattr(model, key)}." for key in settled]
     if isinstance(model, ViTConfig) and model.position_grid and model.rope_base is None:
         side = image_size // backbone.smallest_side
@@ -95,6 +97,15 @@ def backbone_with(weights: Weights, model: ModelConfig, image_size: int) -> tupl
             notes.append(f"The positions are resized from {grid} x {grid} to {side} x {side} patches in each pass.")
     count = sum(weight.numel() for weight in backbone.parameters())
     return backbone, " ".join([f"Loaded {what}: {len(state)} tensors, {count / 1e6:.1f}M parameters.", *notes])
+
+
+def _keep_mask_token(found: Tensors, backbone: Backbone) -> None:
+    """Leave a ViT the token that stood in for its masked patches. MAE's token belongs to its decoder instead."""
+    token = found.get("mask_token")
+    if token is None or "decoder_embed.weight" in found:
+        return
+    if isinstance(backbone, VisionTransformer) and token.numel() == backbone.feature_dim:
+        backbone.loaded_mask_token = token.flatten().clone()
 
 
 def _fitted(found: Tensors, backbone: Backbone) -> tuple[Tensors, list[str]]:

@@ -1,14 +1,17 @@
 """Every file in configs/recipe, as a user selects it."""
 
 import math
+import operator
 import re
 
 import pytest
+import torch
 
 from sslrun.commands.train.backbone import meta_backbone
-from sslrun.commands.train.method import check_method
+from sslrun.commands.train.method import build_method, check_method
 from sslrun.data.config import SMALL_IMAGE_SIDE
 from sslrun.methods.registry import METHODS
+from sslrun.models.build import build_backbone
 from sslrun.models.config import ViTConfig
 from sslrun.settings import editable_copy
 from tests.support.commands import ROOT
@@ -82,3 +85,39 @@ def test_the_manual_lists_the_published_recipes_with_the_scores_in_their_files()
         published = re.search(r"^# Published, and not reproduced here: .*", text, re.MULTILINE)[0]
         assert re.findall(r"([\d.]+)%", published) == re.findall(r"[\d.]+", scores), recipe
         assert re.search(rf"^  epochs: {epochs}\b", text, re.MULTILINE), recipe
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("loss=moco_v3 model=vit_small", {"optim.name": "adamw", "optim.lr": 1.5e-4, "loss.temperature": 0.2}),
+        ("loss=moco_v3 model=timm model.arch=vit_base_patch16_224", {"optim.name": "adamw", "loss.layers": 3}),
+        ("loss=moco_v3 model=timm model.arch=resnet50", {"optim.name": "lars", "optim.lr": 0.3, "loss.layers": 2}),
+        ("loss=moco_v3 model=vit_small optim.name=lars", {"optim.lr": 0.3, "optim.weight_decay": 1e-6}),
+        ("loss=dino model=resnet50", {"optim.name": "sgd", "optim.lr": 0.03, "views.local_scale": [0.05, 0.14]}),
+        ("loss=dino model=resnet50 optim.name=adamw", {"optim.lr": 5e-4, "optim.final_weight_decay": 0.4}),
+        ("loss=dino model=resnet18 data.size=64", {"optim.name": "adamw", "views.global_scale": [0.4, 1.0]}),
+        ("loss=swav", {"optim.lr": 0.6, "optim.warmup_fraction": 0.0, "loss.queue_length": 3840}),
+        ("loss=swav train.batch_size=4096", {"optim.lr": 4.8, "optim.warmup_fraction": 0.1, "loss.queue_length": 0}),
+    ],
+)
+def test_a_methods_defaults_follow_the_backbone_and_the_batch(arguments, expected):
+    config = config_of("data=folder", "data.path=images", *arguments.split())
+    assert {key: operator.attrgetter(key)(config) for key in expected} == expected
+
+
+def test_an_adaptations_defaults_do_not_follow_the_backbone():
+    torch.save(build_backbone(ViTConfig("vit_tiny", width=64, depth=1), 224).state_dict(), "vit.pth")
+    arguments = ["data=folder", "data.path=images", "loss=moco_v3", "model.weights=vit.pth", "model.heads=1"]
+    assert config_of(*arguments).loss.temperature == 1.0
+    assert config_of(*arguments, "adapt=none").loss.temperature == 0.2
+
+
+@pytest.mark.parametrize("in_backbone", [True, False])
+def test_dinov2_can_start_from_the_mask_token_of_its_weights(in_backbone):
+    token = torch.arange(64.0)[None]
+    tensors = build_backbone(ViTConfig("vit_tiny", width=64, depth=1), 32).state_dict()
+    torch.save(tensors | {"mask_token": token}, "vit.pth")
+    keys = ["model.weights=vit.pth", "model.heads=1", "data.size=32", f"loss.mask_token_in_backbone={in_backbone}"]
+    method = build_method(config_of("loss=dinov2", *keys))
+    assert method.mask_token.flatten().tolist() == (token[0] * in_backbone).tolist()

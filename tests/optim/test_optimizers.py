@@ -10,6 +10,7 @@ from sslrun.optim.build import apply_schedules, build_optimizer, learning_rate
 from sslrun.optim.config import OptimConfig
 from sslrun.optim.groups import Treatment, decays, treatments
 from sslrun.schedules import Progress
+from tests.support.objects import config_of
 
 
 def trained(make_optimizer):
@@ -155,3 +156,31 @@ def test_the_schedule_equals_torchs_warm_up_and_cosine():
 @pytest.mark.parametrize(("scaling", "peak"), [("linear", 4.8), ("sqrt", 1.2), ("none", 0.3)])
 def test_the_rate_scales_with_the_batch(scaling, peak):
     assert OptimConfig(base_lr=0.3, lr_scaling=scaling).peak_lr(4096) == pytest.approx(peak)
+
+
+def test_nesterovs_momentum_equals_torchs():
+    mine = trained(lambda weights: built(OptimConfig("sgd", weight_decay=0.2, nesterov=True), weights))
+    theirs = trained(lambda weights: torch.optim.SGD(groups_of(weights), momentum=0.9, nesterov=True, foreach=False))
+    torch.testing.assert_close(mine, theirs, atol=1e-12, rtol=0)
+
+
+def test_larc_gives_plain_sgd_without_decay_to_a_zero_weight_or_gradient():
+    weights = {"zero.weight": torch.zeros(2, 2), "unused.weight": torch.ones(2, 2), "usual.weight": torch.ones(2, 2)}
+    optimizer = built(OptimConfig("larc", weight_decay=0.5, trust=0.02), weights)
+    for weight, gradient in zip(weights.values(), (3.0, 0.0, -3.0), strict=True):
+        weight.grad = torch.full_like(weight, gradient)
+    optimizer.param_groups[0]["lr"] = 1.0
+    optimizer.step()
+    usual = 1 - (-3 + 0.5) * 0.02 * 2 / (6 + 0.5 * 2)
+    assert [weight[0, 0].item() for weight in weights.values()] == pytest.approx([-3, 1, usual])
+
+
+def test_drops_by_the_epoch_equal_torchs_multistep_schedule():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [30, 60, 90, 100])
+    config = config_of("recipe=rotnet_imagenet_resnet50", "data.path=.").optim
+    for epoch in range(105):
+        rates = [learning_rate(config, 256, Progress(epoch * 5004 + step, 105 * 5004, 5004)) for step in (0, 5003)]
+        assert rates == pytest.approx(2 * schedule.get_last_lr())
+        optimizer.step()
+        schedule.step()

@@ -98,6 +98,11 @@ class ViewsConfig(Section):
         at_most=10,
     )
     erase_p: float = probability("Random erasing fills a box of a view with noise with this probability.", 0.0)
+    interpolation: str = setting(
+        "The views of training are resized with this filter, and with antialiasing.",
+        "bilinear",
+        choices=("bilinear", "bicubic"),
+    )
 
     @property
     def count(self) -> int:

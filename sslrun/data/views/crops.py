@@ -119,6 +119,7 @@ class Cropper:
         self._format = pixel_format
         self._source = source
         self._views = views
+        self._filter = views.interpolation if views else "bilinear"
         self._replace = replace
         self._size = size
         self._sizes = [size]
@@ -180,7 +181,7 @@ class Cropper:
                 if self._format is None:
                     failures = self._crop(pictures, boxes, views)
                 else:
-                    failures = _crop_channels(self._format, pictures, regions, boxes, views)
+                    failures = _crop_channels(self._format, pictures, regions, boxes, views, self._filter)
                 for row, reason in failures:
                     skipped[indices[row]] = reason
         return rows[np.isin(samples.indices[rows], list(skipped))]
@@ -190,6 +191,7 @@ class Cropper:
         downscales = (boxes[..., 2:].min(axis=2) / self._sizes).min(axis=1).tolist()
         # A lone image gains nothing. It may also be a user's, under autocast, where the products would be inexact.
         batch_tiny_images = len(pictures) > 1 and max(view.shape[1] for view in views) <= TINY_SIDE
+        batch_tiny_images &= self._filter == "bilinear"
         failures = []
         tiny = {}
         for place, (row, picture) in enumerate(pictures.items()):
@@ -206,7 +208,7 @@ class Cropper:
                 tiny[place] = pixels
                 continue
             for view, box in zip(views, boxes[place].tolist(), strict=True):
-                view[row] = resized_crop(pixels, box, view.shape[1])
+                view[row] = resized_crop(pixels, box, view.shape[1], self._filter)
         if tiny:
             images = TinyImages(list(tiny.values()))
             rows = np.array(list(pictures))[list(tiny)]
@@ -243,6 +245,7 @@ def _crop_channels(
     regions: np.ndarray,
     boxes: np.ndarray,
     views: list[np.ndarray],
+    mode: str,
 ) -> list[tuple[int, str]]:
     """Do as `Cropper._crop`, and read only the part of each picture that its views need."""
     failures = []
@@ -256,5 +259,5 @@ def _crop_channels(
             failures.append((row, str(error)))
             continue
         for view, box in zip(views, (own_boxes - (area.top, area.left, 0, 0)).tolist(), strict=True):
-            view[row] = resized_crop(channels, box, view.shape[1])
+            view[row] = resized_crop(channels, box, view.shape[1], mode)
     return failures

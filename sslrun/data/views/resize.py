@@ -20,16 +20,20 @@ class Box(NamedTuple):
     width: int
 
 
-def resized_crop(pixels: np.ndarray, box: Box, size: int) -> np.ndarray:
+def resized_crop(pixels: np.ndarray, box: Box, size: int, mode: str = "bilinear") -> np.ndarray:
     top, left, height, width = box
     # A dense batch of one in channels_last takes torch's vectorised uint8 kernel.
     region = pixels[None, top : top + height, left : left + width].copy()
-    resized = F.interpolate(torch.from_numpy(region).permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True)
-    return resized.numpy()[0].transpose(1, 2, 0)
+    resized = F.interpolate(torch.from_numpy(region).permute(0, 3, 1, 2), (size, size), mode=mode, antialias=True)
+    crop = resized.numpy()[0].transpose(1, 2, 0)
+    if mode == "bicubic" and crop.dtype != np.uint8:
+        # This filter overshoots at edges, and floats have no end at which it would stop.
+        return crop.clip(region.min(), region.max())
+    return crop
 
 
 class TinyImages:
-    """Gives the pixels of `resized_crop` for many images at once, as two matrix products."""
+    """Gives the pixels of a bilinear `resized_crop` for many images at once, as two matrix products."""
 
     def __init__(self, images: list[np.ndarray]) -> None:
         canvas = np.zeros((len(images), TINY_SIDE, TINY_SIDE, 3), np.uint8)

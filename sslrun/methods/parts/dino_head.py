@@ -36,6 +36,14 @@ class SelfDistillationConfig(MomentumConfig):
         "Three layers project the features before the prototypes score them; false scores the features themselves.",
         True,
     )
+    prototype_gain: bool = setting(
+        "Each prototype's scores get a learned factor, as in DINOv2, or in DINO with `norm_last_layer` off.", False
+    )
+    prototype_length: float = setting(
+        "The prototypes' weights start as vectors of this length; shorter ones turn faster. The authors have 0.577.",
+        1.0,
+        above=0,
+    )
 
     def teacher_temperature_at(self, progress: Progress) -> float:
         temperatures = [self.teacher_temperature, self.final_teacher_temperature]
@@ -44,9 +52,11 @@ class SelfDistillationConfig(MomentumConfig):
 
 def dino_head(config: SelfDistillationConfig, feature_dim: int) -> nn.Sequential:
     """Return DINO's head, which has three layers called `mlp` and then the `prototypes`."""
-    if not config.projector:
-        return nn.Sequential(OrderedDict(mlp=nn.Sequential(), prototypes=Prototypes(feature_dim, config.prototypes)))
-    widths = [feature_dim, config.hidden_dim, config.hidden_dim, config.output_dim]
-    layers = mlp(widths, config.batch_norm, last_norm=config.output_norm, activation=nn.GELU)
-    initialize_linears(layers)
-    return nn.Sequential(OrderedDict(mlp=layers, prototypes=Prototypes(config.output_dim, config.prototypes)))
+    layers = nn.Sequential()
+    if config.projector:
+        widths = [feature_dim, config.hidden_dim, config.hidden_dim, config.output_dim]
+        layers = mlp(widths, config.batch_norm, last_norm=config.output_norm, activation=nn.GELU)
+        initialize_linears(layers)
+    dim = config.output_dim if config.projector else feature_dim
+    prototypes = Prototypes(dim, config.prototypes, config.prototype_length, config.prototype_gain)
+    return nn.Sequential(OrderedDict(mlp=layers, prototypes=prototypes))

@@ -95,3 +95,21 @@ def test_vanished_data_is_an_error(photos, tmp_path):
         path.unlink()
     with pytest.raises(UserError, match="Is the data still there"):
         crops_of(photos, [0, 1])
+
+
+@pytest.mark.parametrize("side", [24, 90])
+def test_bicubic_views_equal_pillows(side, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
+    for name in "ab":
+        Image.fromarray(pixels).save(tmp_path / f"{name}.png")
+    source = open_splits(DataConfig(name="folder", path=str(tmp_path))).train
+    views = ViewsConfig(global_count=1, global_scale=[1, 1], ratio=[1, 1], interpolation="bicubic")
+    crops = Cropper(source, 32, views, replace=False)(samples_at(np.arange(2), 0, 0))
+    theirs = np.array(Image.fromarray(pixels).resize((32, 32), Image.Resampling.BICUBIC), int)
+    assert np.abs(crops.views[0].numpy() - theirs).max() <= 2
+
+
+def test_a_bicubic_crop_of_floats_stays_within_their_range():
+    edge = np.repeat([0.0, 1.0], 32).reshape(8, 8, 1).astype(np.float32)
+    crop = resized_crop(edge, Box(0, 0, 8, 8), 20, "bicubic")
+    assert (crop.min(), crop.max()) == (0, 1)
