@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from sslrun.config.diff import changed_settings
 from sslrun.config.parse import SECTIONS
 from sslrun.settings import setting
 from sslrun.training.config import TrainConfig
+from tests.support.commands import metrics, train
 
 RECIPE = ("recipe=dino_imagenet_vit_small", "data.path=images", "run.dir=run")
 OWN_RECIPE = ("recipe=mine", "data.path=images", "run.dir=run", "hydra.searchpath=['file://configs']")
@@ -34,6 +37,17 @@ def begin_earlier(*arguments):
     del stored["optim"]["clip_norm"]
     del stored["train"]["defaults"]
     return store(stored)
+
+
+def test_a_run_that_a_release_began_from_a_recipe_that_has_changed_continues_as_it_would_have():
+    """That commit took step 1 of the stored run, and gave the losses up to step 4. Never regenerate them."""
+    shutil.copytree(Path(__file__).parent / "begun_by_3fa6274", ".", dirs_exist_ok=True)
+    release = json.loads(Path("continued.json").read_text())
+    for step in (2, 4):  # The second time, the checkpoint is this version's.
+        output = train(*release["arguments"], "run.dir=run", f"train.stop_at={step}")
+        assert "keeps its own" in output and "loss.shared_head=false" in output
+    losses = [loss for _, loss in metrics("run", "train/loss")]
+    assert losses == pytest.approx(release["losses"][1:], abs=1e-9, rel=0)
 
 
 def test_an_earlier_run_keeps_its_values_at_every_continuation(caplog):
