@@ -28,12 +28,12 @@ MARKER = "<!-- From here on, `python -m tools.config_reference` writes this page
 
 
 def loss_values(name: str, size: int) -> dict[str, Any]:
-    """What `loss=NAME` sets. Reading its file takes far less time than composing a config."""
+    """The values that `loss=NAME` gets. Reading its file takes far less time than composing a config."""
     register_defaults()
     group = OmegaConf.load(ROOT / "configs" / "loss" / f"{name}.yaml")
     usual = {"model": {"name": "convnet"}, "train": defaults_of(SECTIONS["train"]), "data": {"size": size}}
     config = OmegaConf.merge(usual, group if "loss" in group else {"loss": group})
-    return cast(dict[str, Any], OmegaConf.to_container(config.loss, resolve=True))
+    return defaults_of(METHODS[name].Config) | cast(dict[str, Any], OmegaConf.to_container(config.loss, resolve=True))
 
 
 def table(
@@ -66,8 +66,7 @@ def page() -> str:
             shipped = {name: method for name, method in METHODS.items() if method.__module__.startswith("sslrun.")}
             sizes = {f"Up to {SMALL_IMAGE_SIDE} pixels": SMALL_IMAGE_SIDE, "Above": SMALL_IMAGE_SIDE + 1}
             for name, method in shipped.items():
-                defaults = defaults_of(method.Config)
-                columns = {heading: defaults | loss_values(name, size) for heading, size in sizes.items()}
+                columns = {heading: loss_values(name, size) for heading, size in sizes.items()}
                 tables.append(table(f"loss: {name}", "loss.", method.Config, columns))
         else:
             tables.append(table(section, f"{section}.", schema))

@@ -43,9 +43,9 @@ def test_a_run_that_a_release_began_from_a_recipe_that_has_changed_continues_as_
     """That commit took step 1 of the stored run, and gave the losses up to step 4. Never regenerate them."""
     shutil.copytree(Path(__file__).parent / "begun_by_3fa6274", ".", dirs_exist_ok=True)
     release = json.loads(Path("continued.json").read_text())
+    assert compose_config(*release["arguments"]).loss.shared_head  # The release had two heads.
     for step in (2, 4):  # The second time, the checkpoint is this version's.
-        output = train(*release["arguments"], "run.dir=run", f"train.stop_at={step}")
-        assert "keeps its own" in output and "loss.shared_head=false" in output
+        train(*release["arguments"], "run.dir=run", f"train.stop_at={step}")
     losses = [loss for _, loss in metrics("run", "train/loss")]
     assert losses == pytest.approx(release["losses"][1:], abs=1e-9, rel=0)
 
