@@ -3,10 +3,7 @@
 import contextlib
 import itertools
 import os
-import shutil
 import sys
-import tempfile
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +24,7 @@ from sslrun.launch.failure import Failure, describe, tell
 from sslrun.monitor.trackers.destinations import without_credentials
 from sslrun.runtime.atomic_files import write_atomically
 from sslrun.runtime.processes import control
+from sslrun.runtime.scratch import temporary_folder
 
 _SPELLINGS = {"-c": ["--cfg"], "--cfg=job": ["--cfg", "job"]}
 _FLAGS_THAT_FIND_FILES = ("--config-", "-cp", "-cn", "-cd")
@@ -97,19 +95,24 @@ class App:
             if control.signal and os.getpid() == process:
                 raise _Signalled
 
-        # Hydra makes a sweep's folder, for its multirun.yaml.
-        scratch = os.path.join(tempfile.gettempdir(), f"sslrun-sweep-{uuid.uuid4().hex}")
-        sweep_folder = None if self.sweeps_in_run_dir else escape_interpolations(scratch)
-        argv = [f"sslrun {self.name}", *hydra_arguments(arguments, sweep_folder)]
         try:
-            with composing(self.defaults), _as_hydras_program(argv), contextlib.suppress(_Signalled):
-                hydra.main(f"pkg://{CONFIG_PACKAGE}", self.name, version_base="1.3")(task)()
+            with self._sweep_folder() as sweep_folder:
+                argv = [f"sslrun {self.name}", *hydra_arguments(arguments, sweep_folder)]
+                with composing(self.defaults), _as_hydras_program(argv), contextlib.suppress(_Signalled):
+                    hydra.main(f"pkg://{CONFIG_PACKAGE}", self.name, version_base="1.3")(task)()
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise UserError(f"Cannot use {error.filename!r}: {error.strerror}.\nCheck run.dir.") from None
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
         if failures:
             raise failures[-1].as_error()
+
+    @contextlib.contextmanager
+    def _sweep_folder(self) -> Iterator[str | None]:
+        """Yield where Hydra may write a sweep's multirun.yaml, or None if that is kept beside the runs."""
+        if self.sweeps_in_run_dir:
+            yield None
+            return
+        with temporary_folder() as folder:
+            yield escape_interpolations(str(folder))
 
     def _input_of_job(self, config: DictConfig) -> Composed:
         register_defaults()  # A launcher plug-in runs the job in a new process.

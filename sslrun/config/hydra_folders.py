@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from sslrun.config.schema import defaults_of, escape_interpolations
@@ -38,7 +37,7 @@ def place_run(config: DictConfig, hydra_node: Any) -> bool:
 
 
 def _section(hydra_node: Any) -> str:
-    return "sweep" if hydra_node.mode == RunMode.MULTIRUN else "run"
+    return "run" if OmegaConf.is_missing(hydra_node.job, "num") else "sweep"  # Only a sweep numbers its jobs.
 
 
 def _as_written(node: DictConfig) -> Any:

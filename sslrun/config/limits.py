@@ -17,7 +17,6 @@ LONGEST_READING_S = 5
 """Composing or resolving a config may take this much processor time, which is some twenty times the usual."""
 
 _TICK_S = 0.5
-_READERS = ("yaml", "omegaconf", "hydra._internal.config_loader_impl")
 _CURE = "Look in your config files for YAML aliases (*name), ${...} or defaults lists that"
 
 
@@ -36,7 +35,7 @@ class _Timer:
     def tick(self, _signal: int, frame: FrameType | None) -> None:
         call = None
         for caller, _ in traceback.walk_stack(frame):
-            if caller.f_globals.get("__name__", "").startswith(_READERS):
+            if _reads_a_config(caller):
                 call = caller
         if call is None or call is not self._call:
             self._call = call
@@ -45,6 +44,12 @@ class _Timer:
         if self._seconds >= LONGEST_READING_S:
             self.expired = True
             raise _TooLong
+
+
+def _reads_a_config(frame: FrameType) -> bool:
+    """Return whether this is a call of YAML, of OmegaConf, or of Hydra's `ConfigLoader.load_configuration`."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package in ("yaml", "omegaconf") or (package, frame.f_code.co_name) == ("hydra", "load_configuration")
 
 
 @contextlib.contextmanager

@@ -8,7 +8,13 @@ PARSERS = {
     "headers": "images",
     "tiff": "images",
     "dicom": "images",
-    "class_list": "texts",
+    "table": "sources",
+    "json": "sources",
+    "tar": "sources",
+    "zip": "sources",
+    "parquet": "sources",
+    "class_list": "class_list",
+    "arguments": "arguments",
 }
 """This gives the module of each parser, which holds it under the same name in capitals."""
 

@@ -1,4 +1,4 @@
-"""Text that a user writes is read, or refused with a UserError."""
+"""A list of the masks' classes is read, or refused with a UserError."""
 
 import contextlib
 import tempfile
