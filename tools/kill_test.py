@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from sslrun.checkpoint.manifest import checkpoint_folders
 from sslrun.config.compose import compose, composing
 from sslrun.engines.config import ENGINES
 from sslrun.monitor.history import read_rows
@@ -124,6 +125,10 @@ def files(folder: Path) -> dict[str, Any]:
 def run_files(folder: Path) -> dict[str, Any]:
     """Do as `files` for a run, with its curves in place of the files that hold times."""
     found = {name: digest for name, digest in files(folder).items() if "tfevents" not in name}
+    # A signal adds a save, so the checkpoints before the last may be of other steps.
+    older = tuple(str(path.relative_to(folder)) for path in checkpoint_folders(folder / "checkpoints")[1:])
+    found = {name: digest for name, digest in found.items() if not name.startswith(older)}
+    found["the number of older checkpoints"] = len(older)
     found["train.log"] = None
     found["metrics.jsonl"] = sorted(
         (row["step"], key, value)
