@@ -105,9 +105,10 @@ def _items(source: DatasetSource) -> Iterator[tuple[int, int]]:
 
 def _innermost(dataset: Any, index: int) -> tuple[Any, int]:
     """Return the Dataset that really holds an item, and the item's index there."""
-    if type(dataset) is Subset:
+    kind = type(dataset)  # A subclass may give other items.
+    if kind is Subset:
         return _innermost(dataset.dataset, int(dataset.indices[index]) % len(dataset.dataset))
-    if type(dataset) is ConcatDataset:
+    if kind is ConcatDataset:
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
         start = dataset.cumulative_sizes[part] - len(dataset.datasets[part])
         return _innermost(dataset.datasets[part], index - start)

@@ -128,8 +128,8 @@ def damaged(run):
     broken.append(broken[0].with_name("001\tb.png"))
     for split in ("train", "val"):
         shutil.copytree(run.parent / split, split)
-    for path in broken:
-        path.write_bytes(Path("train/ant/000.png").read_bytes()[:200])
+    for length, path in enumerate(broken, start=200):  # Equal files would be left out as being in both sets.
+        path.write_bytes(Path("train/ant/000.png").read_bytes()[:length])
     return [f"run.dir={run}", "data.path=train", "data.val_path=val"], sorted(map(str, broken))
 
 

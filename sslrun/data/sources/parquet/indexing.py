@@ -104,7 +104,7 @@ class _Indexer:
             labels = _cells(file, group, columns.label)
             self._labels.expect(columns.classes, labels)
             splits = _cells(file, group, self._split.column)
-            chunk = ColumnChunk(raw, metadata.column(columns.leaf))
+            chunk = ColumnChunk(raw, _column_metadata(file, group, columns))
             members = np.empty(metadata.num_rows, MEMBER)
             count = 0
             images = _image_cells(file, group, columns.image, chunk.bytes_a_row)
@@ -165,6 +165,12 @@ def _opened(place: Place, shard: str) -> Iterator[tuple[BinaryIO, Any, Columns]]
 def _has_split_column(place: Place, shard: str) -> bool:
     with _opened(place, shard) as (_, file, _):
         return split_column(place) in file.schema_arrow.names
+
+
+def _column_metadata(file: Any, group: int, columns: Columns) -> Any:
+    # If this metadata is damaged, asking for it aborts the process, while reading a row raises an error.
+    next(file.iter_batches(1, [group], [columns.image], use_threads=False), None)
+    return file.metadata.row_group(group).column(columns.leaf)
 
 
 def _cells(file: Any, group: int, column: str | None) -> list[Any]:
