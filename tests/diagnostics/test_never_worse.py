@@ -132,7 +132,8 @@ def test_without_validation_images_the_training_labels_judge(ruinable):
 
 def test_a_few_validation_images_do_not_hide_a_ruin(ruinable):
     (train_path,) = [Path(key.partition("=")[2]) for key in ruinable.labelled if key.startswith("data.path=")]
-    for folder in train_path.iterdir():
+    # No change in five images is significant.
+    for folder in sorted(train_path.with_name("val").iterdir())[:5]:
         Path("few", folder.name).mkdir(parents=True)
         shutil.copy(min(folder.iterdir()), Path("few", folder.name))
     first = closing_lines(train(*ruinable.labelled, "data.val_path=few", RUINOUS, "run.dir=run"))[0]
