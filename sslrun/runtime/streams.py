@@ -59,7 +59,7 @@ def forgiving_streams() -> Iterator[None]:
     """Within the block, no write to standard output or standard error fails."""
     output = _Forgiving(sys.stdout or _in_place_of_closed(1))
     errors = _Forgiving(sys.stderr or _in_place_of_closed(2))
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):  # type: ignore[type-var]
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
         try:
             yield
         finally:

@@ -21,7 +21,7 @@ from sslrun.errors import RunError, UserError, brief
 from sslrun.models.config import RGB, TRAINING_ONLY_KEYS, ModelConfig
 from sslrun.models.libraries import import_timm
 from sslrun.runtime.atomic_files import flush_to_disk, nearest_existing
-from sslrun.runtime.processes import stop_signals_blocked, stopping_at_once
+from sslrun.runtime.processes import stopping_at_once
 from sslrun.runtime.scratch import remove_abandoned, scratch_folder
 from sslrun.weights.band_code import verify_preprocess
 from sslrun.weights.config import ExportConfig
@@ -109,9 +109,8 @@ def _publish(drafts: Path, sidecar: Path, folder: Path) -> None:
             path.chmod(mode)
         flush_to_disk(path)
     folder.mkdir(exist_ok=True)
-    with stop_signals_blocked():
-        for path in paths:
-            path.replace(folder / path.name)
+    for path in paths:
+        path.replace(folder / path.name)
 
 
 def _format(network: Network, config: ExportConfig) -> str:

@@ -49,7 +49,12 @@ if ((status == 0)); then
 elif ! says '"state": "failed"' && ! says '"state": "finished"'; then
     # No rank lived to say so. The lock shows that the run is not another job's.
     step=$(grep -os '"step": [0-9]*' "$run_dir/status.json" || echo '"step": 0')
-    failed='{{"state": "failed", '$step', "reason": "see slurm.log"}}'
+    # The status must still tell that there was a checkpoint, or a run that has lost them would start again.
+    saved=
+    if says '"saved": true' || {{ ! says '"state": "running"' && [[ -s $run_dir/metrics.jsonl ]]; }}; then
+        saved=', "saved": true'
+    fi
+    failed='{{"state": "failed", '$step', "reason": "see slurm.log"'$saved'}}'
     (flock -w 2 9 && echo "$failed" > "$run_dir/status.json") 9>> "$run_dir/.lock"
 fi
 exit "$status"

@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from sslrun.commands.submit.sbatch import limit_in_seconds
+from sslrun.run_folder import RunFolder
 from tests.support.commands import Command, refused
 
 
@@ -74,3 +76,17 @@ def test_a_binding_that_works_on_some_clusters_gets_a_warning_with_the_cure(opti
 def test_slurms_forms_of_time():
     forms = {"5": 300, "5:30": 330, "2:05:30": 7530, "1-2": 93600, "1-2:05": 93900, "1-2:05:30": 93930}
     assert {form: limit_in_seconds(form) for form in forms} == forms
+
+
+def test_the_script_marks_a_killed_job_as_failed_and_keeps_whether_it_has_saved():
+    script = Command("submit", "cluster.dry_run=true", "run.dir=run").wait()
+    slurm = "srun() { return 137; }; scontrol() { :; }\n"
+    Path("run").mkdir()
+    Path("run/metrics.jsonl").write_text('{"step": 4}\n')
+    for state, saved in (("running", False), ("running", True), ("stopped", True)):
+        folder = RunFolder("run")
+        if saved:
+            folder.note_a_save()
+        folder.set_status(state, 4)
+        assert subprocess.run(["bash"], input=slurm + script, text=True).returncode == 137
+        assert (folder.status()["state"], folder.status()["step"], folder.has_saved()) == ("failed", 4, saved)
