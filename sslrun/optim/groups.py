@@ -68,7 +68,7 @@ def treatments(config: OptimConfig, root: nn.Module) -> dict[str, Treatment]:
 
 def _blocks_above(root: nn.Module) -> dict[str, int]:
     """Return layer-wise decay's exponents: 1 in a backbone's last block, and one more than the blocks in its stem."""
-    heights = {}
+    heights: dict[str, int] = {}
     for prefix, backbone in root.named_modules():
         if not isinstance(backbone, Backbone):
             continue
