@@ -109,7 +109,7 @@ def _dicoms() -> Iterator[bytes]:
     table = Dataset()
     table.add_new("LUTDescriptor", "US", [4, 1, 16])
     table.add_new("LUTData", "OW", _DEEP[0, :4, 0].tobytes())
-    palette = {}
+    palette: dict[str, Any] = {}
     for colour in ("Red", "Green", "Blue"):
         palette[f"{colour}PaletteColorLookupTableDescriptor"] = [4, 0, 16]
         palette[f"{colour}PaletteColorLookupTableData"] = _DEEP[0, :4, 0].tobytes()
