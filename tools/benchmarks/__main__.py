@@ -7,6 +7,7 @@ BENCHMARKS = {
     "speed": "four workloads beside lightly, stable-pretraining, the bare step and the matrix peak",
     "quality": "the time to a kNN accuracy on CIFAR-10, beside lightly's example",
     "limits": "the time to the first step, memory over a long run, and a contrastive loss on a large batch",
+    "contention": "training on the CPU beside other busy processes",
     "pipeline": "the input pipeline on one core",
     "packed": "the input pipeline from a pack",
     "archives": "zip archives and Parquet files beside a folder",
