@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
@@ -14,7 +15,7 @@ from sslrun.methods.parts.dino_head import SelfDistillationConfig, dino_head
 from sslrun.methods.parts.draws import to_device
 from sslrun.methods.parts.ema_teacher import Teacher
 from sslrun.methods.parts.masks import blockwise_patch_order
-from sslrun.methods.parts.sinkhorn import PrototypeScorer, swapped_prediction
+from sslrun.methods.parts.sinkhorn import PrototypeScorer, sinkhorn, swapped_prediction
 from sslrun.models.backbone import Backbone
 from sslrun.models.heads import Prototypes
 from sslrun.models.vit import VisionTransformer
@@ -37,6 +38,10 @@ class IBOTConfig(SelfDistillationConfig):
         at_most=1,
     )
     patch_weight: float = setting("iBOT weights the loss on the masked patches by this factor.", at_least=0)
+    sinkhorn_iterations: int = setting(
+        "Sinkhorn's algorithm centres the teacher's scores in this many rounds; 0 subtracts iBOT's centres instead.",
+        at_least=0,
+    )
 
 
 class IBOT(Method):
@@ -64,6 +69,8 @@ class IBOT(Method):
         self.head = dino_head(config, backbone.feature_dim)
         self.teacher = Teacher(self, ["backbone", "head"])
         self.register_buffer("centers", torch.zeros(2, config.prototypes))  # The class tokens', then the patches'.
+        if config.sinkhorn_iterations:
+            self.couples_samples = True
 
     def encode(self, batch: Batch) -> Outputs:
         global_count = self.views.global_count
@@ -116,26 +123,31 @@ class IBOT(Method):
         tau_t = self.config.teacher_temperature_at(progress)
         student = PrototypeScorer(outputs["student_directions"], self.config.temperature, self._matmul_dtype)
         teacher = PrototypeScorer(outputs["teacher_directions"].detach(), tau_t, self._matmul_dtype)
-        class_center, patch_center = self.centers / tau_t
+        v = outputs["teacher_classes"].detach()  # [n, global views, dim]
+        assign = self._assignment(v.flatten(0, 1), teacher, self.centers[0])
+        cls_loss = swapped_prediction(v, assign, outputs["student_classes"], student)
+        return cls_loss + self.config.patch_weight * self._mim_loss(outputs, student, teacher)
 
-        def class_targets(v: Tensor) -> Tensor:
-            return (teacher(v) - class_center).softmax(dim=-1)
-
-        def weighted_cross_entropy(v: Tensor, u: Tensor, weights: Tensor) -> Tensor:
-            targets = (teacher(v) - patch_center).softmax(dim=1)
-            return -(weights * (targets * student(u).log_softmax(dim=1)).sum(dim=1)).sum()
-
-        v_classes = outputs["teacher_classes"].detach()
-        cls_loss = swapped_prediction(v_classes, class_targets, outputs["student_classes"], student)
+    def _mim_loss(self, outputs: Outputs, student: PrototypeScorer, teacher: PrototypeScorer) -> Tensor:
         hidden = outputs["hidden"].flatten(0, 1).numpy()  # [n * global views, patches]
         counts = hidden.sum(axis=1)
-        rows = to_device(np.flatnonzero(hidden), v_classes)
+        rows = to_device(np.flatnonzero(hidden), self.centers)
         # A mean over each mask, and then over all global views, to which the unmasked ones add nothing.
-        weights = to_device(1 / (np.repeat(counts, counts) * len(hidden)), v_classes)
+        weights = to_device(1 / (np.repeat(counts, counts) * len(hidden)), self.centers)
         u = outputs["student_patches"].flatten(0, 2).index_select(0, rows)  # [masked patches, dim]
         v = outputs["teacher_patches"].detach().flatten(0, 2).index_select(0, rows)
-        mim_loss = sum_over_blocks(weighted_cross_entropy, self.config.prototypes, v, u, weights)
-        return cls_loss + self.config.patch_weight * mim_loss
+        assign = self._assignment(v, teacher, self.centers[1])
+
+        def weighted_cross_entropy(v: Tensor, u: Tensor, weights: Tensor) -> Tensor:
+            return -(weights * (assign(v) * student(u).log_softmax(dim=1)).sum(dim=1)).sum()
+
+        return sum_over_blocks(weighted_cross_entropy, self.config.prototypes, v, u, weights)
+
+    def _assignment(self, v: Tensor, teacher: PrototypeScorer, center: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return the function from the teacher's embeddings, of which `v` are this rank's, to its targets."""
+        if self.config.sinkhorn_iterations:
+            return sinkhorn(v, teacher, self.config.sinkhorn_iterations)
+        return lambda block: (teacher(block) - center / teacher.temperature).softmax(dim=-1)
 
     def frozen(self, progress: Progress) -> tuple[str, ...]:
         if progress.epochs < self.config.freeze_epochs:

@@ -18,6 +18,7 @@ BENCHMARKS = {
     "estimates": "the estimates of `sslrun check` against real runs",
     "knn": "kNN beside scikit-learn",
     "methods": "every method on CIFAR-10",
+    "bank": "the memory that a bank for 1.3 million images adds to a rank",
     "adapting": "published networks before and after they adapt to EuroSAT, CIFAR-10 and CamVid",
     "frozen": "the time and the memory that frozen blocks save in a step",
     "distilling": "students of DINOv2-S on CIFAR-10, EuroSAT and CamVid",
