@@ -21,7 +21,8 @@ loss:
   temperature_warmup_epochs: 30
   freeze_epochs: ${by_size:1000,1}
   center_momentum: 0.9
-  sinkhorn_iterations: 0
+  # In a short run, the running centres leave the features with few directions.
+  sinkhorn_iterations: ${by_size:3,0}
   mask_p: 0.5
   mask_ratio: [0.1, 0.5]
   patch_weight: 1.0

@@ -8,4 +8,4 @@ data:
   size: 32
 train:
   batch_size: 128
-  epochs: 2
+  epochs: 3

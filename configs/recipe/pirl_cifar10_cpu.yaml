@@ -9,3 +9,7 @@ data:
 train:
   batch_size: 128
   epochs: 3
+loss:
+  tile_fraction: 1.0
+views:
+  stages: [16]

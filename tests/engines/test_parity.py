@@ -123,6 +123,12 @@ def test_accumulation_without_batch_norm_equals_the_full_batch(run, method, opti
     assert_same_run(run(method, options, vit=True), run(method, vit=True))
 
 
+@pytest.mark.full
+def test_ibot_with_sinkhorns_centring_and_ranks_that_mask_nothing(run):
+    setting = "loss.sinkhorn_iterations=3 loss.mask_p=0.1"
+    assert_same_run(run("ibot", f"{setting} {ACCUMULATING[-1]}", vit=True), run("ibot", setting, vit=True))
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
     "method",

@@ -47,6 +47,26 @@ def test_ibot_over_steps_that_move_its_centres(block_elements, monkeypatch):
             method.after_step(outputs, LATE)
 
 
+def test_ibot_with_sinkhorns_centring():
+    """lightly's losses are given the logarithms of lightly's assignments, at a temperature of 1."""
+    from lightly.loss import DINOLoss, IBOTPatchLoss
+    from lightly.loss.swav_loss import sinkhorn
+
+    method = with_another_teacher("ibot", "loss.sinkhorn_iterations=3")
+    outputs = method(first_batch("ibot"))
+    hidden = outputs["hidden"]
+    u_classes, u_patches, v_classes, v_patches = (
+        outputs[f"{network}_{tokens}"] @ outputs[f"{network}_directions"].T
+        for network in ("student", "teacher")
+        for tokens in ("classes", "patches")
+    )
+    targets = sinkhorn(v_classes.flatten(0, 1), epsilon=0.07).log().view_as(v_classes)
+    expected = DINOLoss(11)(list(targets.unbind(1)), list(u_classes.unbind(1)), teacher_temp=1.0)
+    targets = sinkhorn(v_patches[hidden], epsilon=0.07).log()
+    expected = expected + IBOTPatchLoss(11)(targets, u_patches[hidden], hidden.reshape(-1, 4, 4), teacher_temp=1.0)
+    assert_same(method.loss(outputs, LATE), expected, method.mask_token, method.head.prototypes.weight)
+
+
 def test_ibot_masks_half_of_the_views_with_shares_from_its_interval():
     shares = method_of("ibot").masks(KEYS, 14).mean(axis=1)
     assert (shares == 0).mean() == pytest.approx(0.5, abs=0.06)

@@ -38,6 +38,8 @@ full = functools.partial(pytest.param, marks=pytest.mark.full)
 def small(method, vit=False):
     """On the convnet, unless the method needs a ViT. With `vit` there is no BatchNorm anywhere."""
     values = _SMALL | ({"batch_norm": "false"} if vit else {})
+    if method == "ibot":
+        values["sinkhorn_iterations"] = 0  # The paper's centres, which are state.
     keys = [field.name for field in dataclasses.fields(METHODS[method].Config) if field.name in values]
     model = SMALL_VIT if vit or METHODS[method].needs_vit else ["model.width=4"]
     return [f"loss={method}", *(f"loss.{key}={values[key]}" for key in keys), *model, *teacher_of(method)]

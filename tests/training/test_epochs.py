@@ -16,6 +16,7 @@ from sslrun.diagnostics.validation import batch_losses
 from sslrun.evaluation.batches import FixedBatches
 from sslrun.evaluation.features import Encoder
 from sslrun.methods.parts.memory_bank import MemoryBank
+from sslrun.run_folder import RunFolder
 from sslrun.training.epochs import begin_epoch
 from tests.support.commands import SMALL, Command, difference, metrics, saved_state, status_of, train
 from tests.support.images import write_classes
@@ -119,3 +120,4 @@ def test_images_that_replace_unreadable_ones_do_not_depend_on_the_ranks(method):
     train("run.dir=one", *common)
     train("run.dir=three", "distributed.nproc=3", *common)
     assert difference("one", "three") < 1e-9
+    assert len(RunFolder("one").skipped.read_text().splitlines()) == 3
