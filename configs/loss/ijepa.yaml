@@ -15,5 +15,6 @@ loss:
   predictor_width: ${by_size:64,384}
   predictor_heads: ${by_size:2,12}
   predictor_depth: ${by_size:1,6}
-  momentum: ${by_size:0.99,0.996}
-  final_momentum: 1.0
+  # In a short run, a quicker teacher lets the targets lose their content.
+  momentum: ${by_size:0.998,0.996}
+  final_momentum: ${by_size:0.995,1.0}

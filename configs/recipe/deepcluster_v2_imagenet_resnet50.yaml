@@ -2,7 +2,7 @@
 # Source: facebookresearch/swav at 06b1b7c: scripts/deepclusterv2_800ep_pretrain.sh, main_deepclusterv2.py and README.md.
 # Published, and not reproduced here: 75.2% top-1, linear.
 # Departures, besides the common ones in docs/recipes.md: all three k-means cluster the first view's embeddings, where
-#   the authors keep a second bank, of the second view, for one of them.
+#   the authors keep a second bank, of the second view, for one of them. Their BatchNorm sees the 512 images of 8 GPUs.
 defaults:
   - override /data: folder
   - override /model: resnet50
@@ -10,6 +10,7 @@ defaults:
 
 data:
   size: 224
+  std: [0.228, 0.224, 0.225]  # The authors' code has this for ImageNet's 0.229.
 train:
   batch_size: 4096
   epochs: 800
@@ -33,9 +34,11 @@ views:
   blur_p: [0.5]
   solarize_p: [0.0]
 optim:
-  name: lars
+  name: larc
   base_lr: 0.3
   lr_scaling: linear
   weight_decay: 1.0e-6
   warmup_fraction: 0.0125
   final_lr_fraction: 0.001
+  decayed: all
+  warmup_start: 0.0625  # A rate of 0.3.

@@ -8,8 +8,14 @@ data:
   size: 32
 train:
   batch_size: 128
-  epochs: 2
+  epochs: 6
 model:
   patch_size: 8
+  width: 64
+  depth: 3
+loss:
+  prototypes: 256
 views:
+  stages: [16, 16, 16, 24]
   local_count: 0
+  solarize_p: [0.0]

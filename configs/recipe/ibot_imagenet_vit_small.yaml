@@ -12,6 +12,9 @@ data:
 model:
   patch_size: 16
   drop_path: 0.1
+  init: dino
+  position_antialias: false
+  position_offset: 0.1
 train:
   batch_size: 1024
   epochs: 800
@@ -21,6 +24,8 @@ loss:
   batch_norm: false
   output_norm: false
   prototypes: 8192
+  prototype_gain: true
+  prototype_length: 0.577  # The root of 1/3, as torch's linear layer starts.
   momentum: 0.996
   final_momentum: 1.0
   temperature: 0.1
@@ -34,6 +39,7 @@ loss:
   mask_ratio: [0.1, 0.5]
   patch_weight: 1.0
 views:
+  interpolation: bicubic
   global_scale: [0.25, 1.0]
   local_count: 10
   local_size: 96
@@ -53,3 +59,6 @@ optim:
   final_weight_decay: 0.4
   final_lr_fraction: 5.0e-4  # A rate of 1e-6.
   clip_norm: 3.0
+  clip_scope: tensor
+  decayed: tokens
+  warmup_start: 0.0

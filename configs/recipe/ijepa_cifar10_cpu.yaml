@@ -7,7 +7,15 @@ defaults:
 data:
   size: 32
 train:
-  batch_size: 128
-  epochs: 2
+  batch_size: 64
+  epochs: 6
 model:
   patch_size: 8
+  width: 64
+  depth: 3
+  # Fixed positions would make up most of the targets.
+  sincos: false
+loss:
+  target_blocks: 1
+  target_scale: 0.38
+  context_scale: 0.5

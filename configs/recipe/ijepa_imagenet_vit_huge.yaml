@@ -39,6 +39,9 @@ optim:
   base_lr: 1.25e-4
   lr_scaling: linear
   weight_decay: 0.04
-  warmup_fraction: 0.1333
+  warmup_fraction: 0.13333333
+  warmup_start: 0.2
+  decayed: tokens
+  betas: [0.9, 0.999]
   final_weight_decay: 0.4
   final_lr_fraction: 0.001

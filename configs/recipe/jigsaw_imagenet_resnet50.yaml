@@ -2,8 +2,8 @@
 # Source: facebookresearch/vissl: configs/config/pretrain/jigsaw/jigsaw_8gpu_resnet.yaml and MODEL_ZOO.md. The paper's
 #   own network is an AlexNet.
 # Published, and not reproduced here: 46.73% top-1, linear. That benchmark probes every stage of the network.
-# Departures, besides the common ones in docs/recipes.md: a cosine replaces the tenfold drops of the rate at epochs 30,
-#   60, 90 and 100. The permutations are sslrun's own. The crop is the largest square, where VISSL shifts it at random.
+# Departures, besides the common ones in docs/recipes.md: the permutations are sslrun's own. The crop is the largest
+#   square in the middle, where VISSL shifts it at random. VISSL also decays the head's biases.
 defaults:
   - override /data: folder
   - override /model: resnet50
@@ -32,3 +32,6 @@ optim:
   lr_scaling: linear
   weight_decay: 1.0e-4
   warmup_fraction: 0.0476
+  warmup_start: 0.25
+  lr_drops: [0.2857143, 0.5714286, 0.8571429, 0.952381]  # At epochs 30, 60, 90 and 100.
+  lr_by_epoch: true

@@ -1,8 +1,8 @@
 # @package _global_
 # Source: zhirongw/lemniscate.pytorch at f7cfe29: README.md and main.py.
 # Published, and not reproduced here: 46.8% top-1, kNN.
-# Departures, besides the common ones in docs/recipes.md: a cosine replaces the tenfold drops of the rate at epochs 120
-#   and 160. A batch shares its negatives, and Z is computed where the authors estimate it from the first batch.
+# Departures, besides the common ones in docs/recipes.md: a batch shares its negatives, and Z is computed where the
+#   authors estimate it from the first batch.
 defaults:
   - override /data: folder
   - override /model: resnet50
@@ -31,3 +31,6 @@ optim:
   lr_scaling: linear
   weight_decay: 1.0e-4
   warmup_fraction: 0.0
+  decayed: all
+  lr_drops: [0.6, 0.8]  # At epochs 120 and 160.
+  lr_by_epoch: true

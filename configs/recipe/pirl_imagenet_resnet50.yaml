@@ -38,3 +38,4 @@ optim:
   weight_decay: 1.0e-4
   warmup_fraction: 0.0
   final_lr_fraction: 0.001
+  lr_by_epoch: true

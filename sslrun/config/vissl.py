@@ -6,7 +6,7 @@ _SWITCHES = {
     "MODEL.SHARDED_DDP_SETUP.USE_SDP": "distributed=sharded_ddp",
     "OPTIMIZER.use_zero": "distributed=sharded_ddp",
     "MODEL.FSDP_CONFIG.AUTO_SETUP_FSDP": "distributed=fsdp",
-    "OPTIMIZER.use_larc": "optim=lars",
+    "OPTIMIZER.use_larc": "optim.name=larc",
     "SLURM.USE_SLURM": "the command sslrun submit",
 }
 

@@ -27,7 +27,7 @@ METHOD_OF = {"nce_loss_with_memory": "pirl", "deepclusterv2_loss": "deepcluster_
         ("config.LOSS.name=nce_loss_with_memory", "use loss=npid or pirl"),
         ("config.LOSS.nce_loss_with_memory.negative_sampling_params.num_negatives=64", "use loss.negatives=64"),
         ("config.LOSS.ibot_loss.center_momentum2=0.8", "use loss.center_momentum=0.8"),
-        ("config.OPTIMIZER.use_larc=False", "leave it out; true would be optim=lars"),
+        ("config.OPTIMIZER.use_larc=False", "leave it out; true would be optim.name=larc"),
         ("config.CHECKPOINT.CHECKPOINT_ITER_FREQUENCY=-1", "use checkpoint.every_steps=null"),
         ("config.VERBOSE=True", "has no counterpart"),
     ],

@@ -16,6 +16,7 @@ from sslrun.methods.parts.frozen_teacher import FrozenTeacher
 from sslrun.methods.registry import method_class, require_fitting_model
 from sslrun.models.backbone import Backbone
 from sslrun.models.placeholders import placeholder_weights
+from sslrun.models.single_pixels import pad_single_pixels
 from sslrun.optim.groups import treatments
 from sslrun.runtime import comm
 from sslrun.runtime.precision import Precision
@@ -95,6 +96,8 @@ def build_learner(
     # An engine that shards the parameters sends rank 0's weights to the other ranks one unit at a time.
     with placeholder_weights(enabled=config.distributed.shards_parameters and comm.rank() > 0):
         method = build_method(config, resumed, teacher)
+    if precision.device.type == "cpu" and precision.name == "bf16":
+        pad_single_pixels(method)
     engine = build_engine(method, config.distributed, precision, train.activation_checkpointing, train.compile)
     if not config.distributed.shards_parameters:
         for module in method.modules():
