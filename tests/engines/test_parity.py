@@ -118,7 +118,9 @@ ACCUMULATING = [
 ]
 
 
-@pytest.mark.parametrize(("method", "options"), for_every_method(ACCUMULATING, always=["probe"]))
+@pytest.mark.parametrize(
+    ("method", "options"), for_every_method(ACCUMULATING, always=["probe"], never=["jigsaw", "npid", "deepcluster_v2"])
+)
 def test_accumulation_without_batch_norm_equals_the_full_batch(run, method, options):
     assert_same_run(run(method, options, vit=True), run(method, vit=True))
 

@@ -49,13 +49,17 @@ def teacher_of(method):
     return small_teacher() if METHODS[method].needs_teacher else []
 
 
-def for_every_method(options, always=ALWAYS, methods=None):
-    """Pairs of a method and an option. CI tries all options on `always`, and one on each other method."""
+def for_every_method(options, always=ALWAYS, methods=None, never=()):
+    """Pairs of a method and an option. CI tries all options on `always`, none on `never`, and one on each other."""
+
+    def is_tried(method, has_its_turn):
+        return method in always or (has_its_turn and method not in never)
+
     return [
         pytest.param(
             method,
             option,
-            marks=() if method in always or place == number % len(options) else pytest.mark.full,
+            marks=() if is_tried(method, place == number % len(options)) else pytest.mark.full,
         )
         for number, method in enumerate(methods or METHODS)
         for place, option in enumerate(options)

@@ -31,7 +31,13 @@ def setting_of(images, method):
     return [*images, *SMALL, *small(method), "train.steps=8", *extra]
 
 
-@pytest.mark.parametrize(("method", "engine"), for_every_method(["fsdp", "ddp", "sharded_ddp"], always=["probe"]))
+# They keep no kind of state that DINO and DeepCluster v2 do not.
+NOT_IN_CI = ["ibot", "ijepa", "jigsaw", "npid", "pirl"]
+
+
+@pytest.mark.parametrize(
+    ("method", "engine"), for_every_method(["fsdp", "ddp", "sharded_ddp"], always=["probe"], never=NOT_IN_CI)
+)
 def test_resuming_is_bit_identical_on_three_ranks(images, method, engine):
     """The first stop comes while the probe's layer is frozen, the second in the middle of the next epoch."""
     common = [

@@ -19,9 +19,7 @@ from sslrun.runtime.hardware import cores
 from tools.benchmarks.report import print_machine, print_table
 
 _SCORER = "tools.benchmarks.feature_scores"
-_CONTROL = "simclr_vit"
-"""This row is SimCLR on the ViT of the methods that need one."""
-_CONTROL_KEYS = [
+_SIMCLR_ON_A_VIT = [
     "loss=simclr",
     "data=folder",
     "data.size=32",
@@ -32,13 +30,16 @@ _CONTROL_KEYS = [
     "loss.temperature=0.2",
     "views.solarize_p=[0.0]",
 ]
-_ROWS = [*(name for name, method in METHODS.items() if not method.needs_teacher), _CONTROL]
+_CONTROLS = {
+    "simclr_vit": _SIMCLR_ON_A_VIT,
+    "simclr_narrow_vit": [*_SIMCLR_ON_A_VIT, "model.width=64", "model.depth=3"],
+}
+"""These rows are SimCLR on the ViTs of the methods that need one."""
+_ROWS = [*(name for name, method in METHODS.items() if not method.needs_teacher), *_CONTROLS]
 
 
 def settings(method: str) -> list[str]:
-    if method == _CONTROL:
-        return _CONTROL_KEYS
-    return [f"recipe={method}_cifar10_cpu"]
+    return _CONTROLS.get(method, [f"recipe={method}_cifar10_cpu"])
 
 
 def cpu_seconds_of(command: list[str], environment: dict[str, str]) -> float:
