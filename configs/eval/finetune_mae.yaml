@@ -18,6 +18,7 @@ loss:
   cutmix_alpha: 1.0
   head_std: 2.0e-5
 views:
+  interpolation: bicubic
   rand_augment: 9
   erase_p: 0.25
 optim:
@@ -25,6 +26,8 @@ optim:
   base_lr: 5.0e-4
   lr_scaling: linear
   warmup_fraction: 0.05
+  warmup_start: 0.0
+  warmup_reaches_peak: false
   final_lr_fraction: 5.0e-4
   weight_decay: 0.05
   layer_decay: 0.65

@@ -84,7 +84,7 @@ class Supervised(Method):
 
     def encode(self, batch: Batch) -> Outputs:
         features = encode_views(self.backbone, batch)[0]
-        of_mixing = {key: batch.extras[key] for key in ("own_shares", "partner_labels") if key in batch.extras}
+        of_mixing: Outputs = {key: batch.extras[key] for key in ("own_shares", "partner_labels") if key in batch.extras}
         return {"logits": self.head(features), "labels": batch.labels, "features": features.detach(), **of_mixing}
 
     def loss(self, outputs: Outputs, progress: Progress) -> Tensor:
