@@ -18,6 +18,7 @@ from sslrun.config.arguments import hydra_arguments
 from sslrun.config.compose import CONFIG_PACKAGE, Composed, compose, composing, plain_values, register_defaults, settle
 from sslrun.config.hydra_errors import CONFIG_ERRORS, reworded
 from sslrun.config.hydra_folders import is_placed, place_run
+from sslrun.config.limits import without_limits
 from sslrun.config.schema import escape_interpolations
 from sslrun.errors import UserError
 from sslrun.launch.failure import Failure, describe, tell
@@ -59,7 +60,7 @@ class App:
             return
         single = self._compose_plain_run(arguments)
         if single is None:
-            self._run_under_hydra(arguments, lambda config: self.job(self._input_of_job(config)))
+            self._run_under_hydra(arguments, self._job_under_hydra)
         else:
             self.job(single)
 
@@ -113,6 +114,11 @@ class App:
             return
         with temporary_folder() as folder:
             yield escape_interpolations(str(folder))
+
+    def _job_under_hydra(self, config: DictConfig) -> None:
+        composed = self._input_of_job(config)
+        with without_limits():
+            self.job(composed)
 
     def _input_of_job(self, config: DictConfig) -> Composed:
         register_defaults()  # A launcher plug-in runs the job in a new process.

@@ -70,6 +70,16 @@ def within_limits() -> Iterator[None]:
         ) from None
 
 
+@contextlib.contextmanager
+def without_limits() -> Iterator[None]:
+    """Stop the timer for a job that Hydra runs. Its signals would interrupt the job's system calls for days."""
+    intervals = signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, *intervals)
+
+
 def endless_config() -> UserError:
     return UserError(f"The config contains itself, or is nested too deeply.\n{_CURE} include themselves.")
 

@@ -1,4 +1,5 @@
 import itertools
+import signal
 from pathlib import Path
 
 import pytest
@@ -44,3 +45,9 @@ def test_aliases_and_interpolations_in_moderation_are_read(monkeypatch, tmp_path
         {"mine": "views:\n  global_scale: &scale [0.3, 0.9]\n  local_scale: *scale\nseed: ${data.size}"}
     )
     assert (job.values["views"]["local_scale"], job.values["seed"]) == ([0.3, 0.9], 28)
+
+
+def test_the_timer_does_not_tick_through_a_job():
+    timers = []
+    App("train", lambda _: timers.append(signal.getitimer(signal.ITIMER_VIRTUAL)))(["hydra.job.name=any"])
+    assert timers == [(0, 0)]
