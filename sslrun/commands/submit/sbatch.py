@@ -51,7 +51,8 @@ elif ! says '"state": "failed"' && ! says '"state": "finished"'; then
     step=$(grep -os '"step": [0-9]*' "$run_dir/status.json" || echo '"step": 0')
     # The status must still tell that there was a checkpoint, or a run that has lost them would start again.
     saved=
-    if says '"saved": true' || {{ ! says '"state": "running"' && [[ -s $run_dir/metrics.jsonl ]]; }}; then
+    if says '"saved": true' ||
+        {{ ! says '"state": "running"' && ! says '"step": 0,' && [[ -s $run_dir/metrics.jsonl ]]; }}; then
         saved=', "saved": true'
     fi
     failed='{{"state": "failed", '$step', "reason": "see slurm.log"'$saved'}}'

@@ -83,10 +83,11 @@ def test_the_script_marks_a_killed_job_as_failed_and_keeps_whether_it_has_saved(
     slurm = "srun() { return 137; }; scontrol() { :; }\n"
     Path("run").mkdir()
     Path("run/metrics.jsonl").write_text('{"step": 4}\n')
-    for state, saved in (("running", False), ("running", True), ("stopped", True)):
+    cases = (("running", 4, False), ("running", 4, True), ("stopped", 4, True), ("stopped", 0, False))
+    for state, step, saved in cases:
         folder = RunFolder("run")
         if saved:
             folder.note_a_save()
-        folder.set_status(state, 4)
+        folder.set_status(state, step)
         assert subprocess.run(["bash"], input=slurm + script, text=True).returncode == 137
-        assert (folder.status()["state"], folder.status()["step"], folder.has_saved()) == ("failed", 4, saved)
+        assert (folder.status()["state"], folder.status()["step"], folder.has_saved()) == ("failed", step, saved)
