@@ -59,6 +59,11 @@ class ThreadCount:
                 self._most,
             )
 
+    def close(self) -> None:
+        """Give all threads back, or a later training in this process would take the lowered number for the most."""
+        if self._follows:
+            torch.set_num_threads(self._most)
+
 
 def threads_beside(loads: tuple[float, ...], threads: int, cores: int) -> int:
     """Return the threads to use, given how many cores others kept busy in the last windows. All windows must agree."""

@@ -121,7 +121,7 @@ class Trainer:
         is_alone_on_a_cpu = device.type == "cpu" and comm.world_size() == 1
         threads = ThreadCount(may_change=is_alone_on_a_cpu and not self.config.deterministic)
         batches = self.loader.augmented(self.sampler, steps, replace=True, total_steps=total)
-        with contextlib.closing(batches), contextlib.closing(tracer):
+        with contextlib.closing(batches), contextlib.closing(tracer), contextlib.closing(threads):
             for step in steps:
                 if step % self.progress.steps_per_epoch == 0:
                     begin_epoch(self.learner, self.loader, self.sampler, self.config, self.progress, self._agree)

@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 import subprocess
@@ -50,6 +51,6 @@ def test_busy_processes_lower_the_threads_unless_the_user_has_fixed_them(busy_co
     monkeypatch.delenv("OMP_NUM_THREADS")
     deterministic = ThreadCount(may_change=False)
     assert threads_after_two_windows(chosen) == threads_after_two_windows(deterministic) == 2
-    with caplog.at_level(logging.WARNING):
-        assert threads_after_two_windows(ThreadCount(may_change=True)) == 1
-    assert "fewer threads" in caplog.text
+    with caplog.at_level(logging.WARNING), contextlib.closing(ThreadCount(may_change=True)) as following:
+        assert threads_after_two_windows(following) == 1
+    assert "fewer threads" in caplog.text and torch.get_num_threads() == 2
