@@ -7,7 +7,9 @@ away for long enough counts as deleted, and the checkpoint is let go.
 
 import contextlib
 import json
+import os
 import time
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +30,8 @@ class Miss(NamedTuple):
     source: int
     """It is 0 for the training images, and 1 for those of validation."""
     image: int
+    name_checksum: int
+    """The validation images are listed anew at each start, so another may have taken this one's place."""
     clean_step: int
     """The weights of this step were not affected, though its validation may have been."""
     saved_step: int
@@ -46,7 +50,9 @@ class Outage(Exception):
 class MissingImages:
     """The misses that are being watched, in their order, with a file that outlives a kill. Only rank 0 has any."""
 
-    def __init__(self, path: Path, sources: Sequence[Source | None]) -> None:
+    def __init__(self, path: Path, sources: Sequence[Source | None], are_expected: bool = False) -> None:
+        """Missing images `are_expected` on storage that keeps failing, where going back would never end."""
+        self.are_expected = are_expected
         self._path = path
         self._sources = sources
         self._misses: list[Miss] = []
@@ -64,12 +70,20 @@ class MissingImages:
     def _is_possible(self, miss: Miss) -> bool:
         if not all(type(value) is int and value >= 0 for value in miss) or miss.source >= len(self._sources):
             return False
-        return miss.image < len(self._sources[miss.source] or ())
+        source = self._sources[miss.source]
+        if source is None or miss.image >= len(source):
+            return False
+        return miss.name_checksum == _name_checksum(source, miss.image)
 
     @property
     def clean_step(self) -> int | None:
         """Return the last step that no watched miss has affected, or None if there is no such miss."""
         return min((miss.clean_step for miss in self._misses), default=None)
+
+    def miss_of(self, source: int, image: int, clean_step: int, saved_step: int, listed: int) -> Miss:
+        images = self._sources[source]
+        assert images is not None
+        return Miss(source, image, _name_checksum(images, image), clean_step, saved_step, listed)
 
     def add(self, misses: list[Miss]) -> None:
         if misses:
@@ -111,3 +125,8 @@ class MissingImages:
 
 def _lines(misses: list[Miss]) -> str:
     return "".join(json.dumps(miss._asdict()) + "\n" for miss in misses)
+
+
+def _name_checksum(source: Source, image: int) -> int:
+    """Return a number for an image's name without its folders, since the data may be moved."""
+    return zlib.crc32(os.path.basename(source.name(image)).encode(errors="backslashreplace"))

@@ -104,9 +104,16 @@ class CheckpointStore:
                 log.warning(f"{path.name} is damaged: {problem}. Kept as {aside.name}; using {checkpoint.folder.name}.")
         return checkpoint
 
-    def newest_step_up_to(self, step: int) -> int | None:
-        """Return the step of the last checkpoint that is not after this one. Rank 0 may call this alone."""
-        return max((step_of(path) for path in _up_to(self._folder, step)), default=None)
+    def last_whole_step_up_to(self, step: int) -> int | None:
+        """Return the step of the last whole checkpoint that is not after this one. Rank 0 may call this alone."""
+
+        def verified_step(folder: Path) -> int:
+            for name, entry in read_manifest(folder)["files"].items():
+                verify_file(folder / name, entry)
+            return step_of(folder)
+
+        found, _ = read_newest(_up_to(self._folder, step), verified_step)
+        return found
 
     def remove_after(self, step: int) -> None:
         """Remove the checkpoints after this step, and the best unless it is before. Only rank 0 calls this."""

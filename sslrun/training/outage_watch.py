@@ -20,19 +20,25 @@ class OutageWatch:
         self._checkpoints = checkpoints
         self._checkpoints.clean_step = missing.clean_step
         self._damaged: list[Miss] = []
-        """These files were there but could not be decoded. They are watched only if they end the run."""
+        """These files could not be decoded, or were expected to go missing. They are watched if they end the run."""
 
     def collect(self, clean_step: int, saved_step: int) -> UserError | None:
         """Record the unreadable images of all ranks, and past their limit return the error to end the run with."""
 
         def as_misses(skips: list[Skip]) -> list[Miss]:
             listed = len(self._skipped.listed)
-            return [Miss(skip.source, skip.image, clean_step, saved_step, listed) for skip in skips[:_WATCHED_AT_ONCE]]
+            return [
+                self._missing.miss_of(skip.source, skip.image, clean_step, saved_step, listed)
+                for skip in skips[:_WATCHED_AT_ONCE]
+            ]
+
+        def shows_an_outage(skip: Skip) -> bool:
+            return skip.is_missing and not self._missing.are_expected
 
         def note(skips: list[Skip]) -> None:
             if comm.rank() == 0:
-                self._missing.add(as_misses([skip for skip in skips if skip.is_missing]))
-                self._damaged += as_misses([skip for skip in skips if not skip.is_missing])
+                self._missing.add(as_misses([skip for skip in skips if shows_an_outage(skip)]))
+                self._damaged += as_misses([skip for skip in skips if not shows_an_outage(skip)])
 
         self._damaged = [miss for miss in self._damaged if miss.saved_step == saved_step]
         error = self._skipped.collect(note)

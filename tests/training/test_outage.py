@@ -10,6 +10,7 @@ import pytest
 from sslrun.checkpoint.outage import Miss, MissingImages
 from sslrun.runtime import comm
 from sslrun.training.learner import Learner
+from sslrun.training.trainer import Trainer
 from tests.support.commands import TINY, checkpoints, difference, metrics, refused, status_of, train
 from tests.support.images import write_classes
 
@@ -129,8 +130,50 @@ def test_a_deleted_file_costs_no_steps_and_leaves_no_further_checkpoint():
 def test_an_image_counts_as_deleted_after_two_epochs_and_at_least_a_thousand_steps():
     for steps_per_epoch, last_watched in ((10, 1007), (5000, 10_007)):
         missing = MissingImages(Path("missing"), [])
-        missing.add([Miss(source=0, image=3, clean_step=7, saved_step=5, listed=0)])
+        missing.add([Miss(source=0, image=3, name_checksum=0, clean_step=7, saved_step=5, listed=0)])
         missing.forget_if_old(last_watched, steps_per_epoch)
         assert missing.clean_step == 7
         missing.forget_if_old(last_watched + 1, steps_per_epoch)
         assert missing.clean_step is None and not Path("missing").exists()
+
+
+def test_later_checkpoints_stay_if_the_one_from_before_the_outage_is_damaged():
+    train(*TOLERANT, "run.dir=run", "train.stop_at=8", before=during_steps({3: take_away()}))
+    held = checkpoints("run")[0]
+    (held / "rank-00000.safetensors").write_bytes(b"")
+    bring_back()()
+    output = train(*TOLERANT, "run.dir=run", "train.stop_at=9")
+    assert "is damaged or gone" in output and "Continuing from step 8" in output
+
+
+@pytest.mark.full
+def test_another_image_in_the_place_of_a_missing_one_is_no_outage():
+    rows = [f"{path},{path.parent.name}\n" for path in sorted(Path("val").glob("*/*.png"))]
+    Path("val.csv").write_text("".join(["path,label\n", *rows]))
+    keys = [*TOLERANT, "data.val_path=val.csv", "run.dir=run"]
+    Path(rows[3].partition(",")[0]).unlink()
+    train(*keys, "train.stop_at=4")
+    assert Path("run/.missing.jsonl").exists()
+    Path("val.csv").write_text("".join(["path,label\n", *rows[:3], *rows[4:]]))
+    assert "Continuing from step 4" in train(*keys, "train.stop_at=5")
+
+
+@pytest.mark.full
+def test_a_run_gets_to_its_end_on_storage_that_keeps_failing():
+    def fail_in_every_first_step():
+        original = Trainer._step
+
+        def step(self, batches, is_first):
+            if not is_first:
+                return original(self, batches, is_first)
+            take_away()()
+            try:
+                return original(self, batches, is_first)
+            finally:
+                bring_back()()
+
+        Trainer._step = step
+
+    output = train(*TOLERANT, "run.dir=run", "train.steps=3", "eval.every_steps=0", before=fail_in_every_first_step)
+    assert output.count("goes back to its start") == 3 and "only replaces them" in output
+    assert status_of("run")["state"] == "finished" and "No such file" in Path("run/skipped.tsv").read_text()

@@ -18,16 +18,22 @@ def go_back(folder: RunFolder, checkpoints: CheckpointStore, missing: MissingIma
     The record of the miss goes last, so the next start completes what a kill interrupts.
     """
     news = f"Images that were unreadable after step {miss.clean_step} are back"
-    step = checkpoints.newest_step_up_to(miss.clean_step)
+    step = checkpoints.last_whole_step_up_to(miss.clean_step)
     if step is None and miss.saved_step:
-        log.warning(f"{news}, but the checkpoint from before is gone. The steps since have used other images.")
+        log.warning(f"{news}, but the checkpoint from before is damaged or gone. The steps since used other images.")
         missing.forget()
         return
     place = f"step {step}"
     if step is None:
         place = "its start"
         folder.forget_saves()
-    log.warning(f"{news}. The run goes back to {place}, and will end as if they had never been away.")
+    if missing.are_expected:
+        log.warning(
+            f"{news}, once again. The run goes back to {place}. Since their storage keeps failing, this job from now "
+            "on only replaces them, up to data.max_bad_fraction, and its result will depend on that."
+        )
+    else:
+        log.warning(f"{news}. The run goes back to {place}, and will end as if they had never been away.")
     folder.set_status("running", step or 0)
     checkpoints.remove_after(0 if step is None else miss.clean_step)
     rows = [row for row in read_rows(folder.metrics) if not _may_lack_images(row, miss)]

@@ -27,7 +27,7 @@ from sslrun.data.bands.describe import describe_bands
 from sslrun.data.datasets import Datasets
 from sslrun.data.loading.unreadable import SkippedImages
 from sslrun.data.sampler import StepSampler
-from sslrun.errors import RunError, UserError
+from sslrun.errors import UserError
 from sslrun.launch.failure import describe
 from sslrun.monitor.console import logging_to_console, logging_to_file
 from sslrun.monitor.monitor import SilentMonitor
@@ -42,7 +42,7 @@ from sslrun.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 _OUTAGES_WITHOUT_PROGRESS = 3
-"""A job goes back to one checkpoint at most this often."""
+"""A job that has gone back to one checkpoint this often takes missing images for a trait of their storage."""
 
 
 def plan_and_train_rank(config: Config, datasets: Datasets, device: torch.device, cores: int) -> str:
@@ -71,24 +71,17 @@ def train_rank(plan: Plan, device: torch.device, cores: int, with_verdict: bool 
         while True:
             with contextlib.ExitStack() as attempt:
                 try:
-                    miss = _train(plan, folder, precision, cores, with_verdict, attempt, miss)
+                    keeps_failing = max(outages.values(), default=0) >= _OUTAGES_WITHOUT_PROGRESS
+                    missing = MissingImages(folder.missing, [plan.splits.train, plan.splits.val], keeps_failing)
+                    miss = _train(plan, folder, precision, cores, with_verdict, attempt, missing, miss)
                     if miss is None:
                         return
                     outages[miss.saved_step] += 1
-                    _require_steady_storage(outages[miss.saved_step], miss)
                 except BaseException as error:
                     # Rank 0 may be killed before it learns of another rank's failure.
                     folder.mark_failed(describe(error, comm.rank()).reason, refused=isinstance(error, UserError))
                     raise
             gc.collect()  # The next attempt builds its own network.
-
-
-def _require_steady_storage(outages: int, miss: Miss) -> None:
-    if outages > _OUTAGES_WITHOUT_PROGRESS:
-        raise RunError(
-            f"Images went missing and came back {outages} times since step {miss.saved_step}.\n"
-            "Check their storage on every node, then run the same command again."
-        )
 
 
 def _checkpoint_to_continue(
@@ -124,6 +117,7 @@ def _train(
     cores: int,
     with_verdict: bool,
     stack: contextlib.ExitStack,
+    missing: MissingImages,
     outage: Miss | None,
 ) -> Miss | None:
     """Train from the newest checkpoint, or from before an `outage`. Return the miss that shows a further one."""
@@ -132,7 +126,6 @@ def _train(
     checkpoints = CheckpointStore(
         folder.checkpoints, config.checkpoint, config.distributed.timeout_s, on_save=folder.note_a_save
     )
-    missing = MissingImages(folder.missing, [plan.splits.train, plan.splits.val])
     previous = _checkpoint_to_continue(plan, folder, checkpoints, missing, outage)
     resumed = previous is not None
     start = _starting_point(config, sampler, previous)
