@@ -67,7 +67,7 @@ class RunFolder:
                 "Rename the folder, or choose another run.dir."
             )
         require_writable_folder("run.dir", self.path)
-        if self.was_locked() or "step" in self.status() or any(self.checkpoints.glob("step-*/manifest.json")):
+        if self.was_locked() or self.holds_a_run():
             return
         own = (self.config, self.metrics, self.checkpoints, self.skipped, self.start, self.verdict, self.log)
         for entry in (*own, self._status):
@@ -121,6 +121,9 @@ class RunFolder:
         """Return whether the status says that the run has had a checkpoint."""
         status = self.status()
         return bool(status.get("saved")) or (status.get("state") in _STATES_THAT_SAVE and status["step"] > 0)
+
+    def holds_a_run(self) -> bool:
+        return bool(self.status()) or any(self.checkpoints.glob("step-*/manifest.json"))
 
     def was_locked(self) -> bool:
         return self._lock.exists()

@@ -66,7 +66,7 @@ def hydra_arguments(arguments: list[str], sweep_folder: str | None = None) -> li
             # Hydra would look for a relative path inside the package.
             folder = os.path.abspath(flags[position + 1])
             flags[position + 1] = folder
-            if "run.dir" not in given and RunFolder(folder).status():  # The run may have moved since.
+            if "run.dir" not in given and RunFolder(folder).holds_a_run():  # The run may have moved since.
                 overrides.append(_as_text("run.dir=" + escape_interpolations(folder), sweeping=False))
     defaults = dict(_HYDRA_SETTINGS)
     if sweep_folder:

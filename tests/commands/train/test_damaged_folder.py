@@ -27,7 +27,7 @@ def runs(keys, tmp_path_factory):
     train(*keys, f"run.dir={folder / 'finished'}")
     (folder / "stopped" / "skipped.tsv").write_text("path\treason\na.png\tthe file is empty\n")
     (folder / "stopped" / ".missing.jsonl").write_text(
-        '{"source": 0, "image": 9999, "clean_step": 1, "saved_step": 0, "listed": 0}\n'
+        '{"source": 0, "image": 9999, "name_checksum": 0, "clean_step": 1, "saved_step": 0, "listed": 0}\n'
     )
     return folder
 
@@ -104,3 +104,11 @@ def test_the_suggested_command_works_for_a_folder_that_looks_like_an_interpolati
     (line,) = [line for line in output.splitlines() if line.startswith("  sslrun export")]
     Command(*shlex.split(line)[1:]).wait()
     assert Path("it's ${seed}/backbone.safetensors").exists()
+
+
+@pytest.mark.full
+def test_a_moved_run_without_a_status_continues_from_its_own_config(runs):
+    shutil.copytree(runs / "stopped", "moved")
+    Path("moved/status.json").write_text("")
+    output = train("--config-path", "moved", "--config-name", "config", "train.stop_at=3")
+    assert "Continuing from step 2" in output and status_of("moved")["step"] == 3
