@@ -21,7 +21,7 @@ MIN_BYTES = 2**28
 """But indexing Parquet files or archives takes the longer the larger they are, so from this size it is cached."""
 SETTLED_S = 2
 """File times are coarse: what has only just changed may change again without a trace."""
-_READING = 2
+_READING = 3
 """This rises whenever the same files come to give another index, so that no earlier reading is served."""
 
 Builder = Callable[[list[str]], Index]

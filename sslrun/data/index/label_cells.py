@@ -3,60 +3,91 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable
 
-from sslrun.data.index.labels import Labels, whole_number
+from sslrun.data.index.labels import Labels, is_missing, whole_number
 
 _MARK_OF_WORD = {**dict.fromkeys(("1", "true", "yes"), 1), **dict.fromkeys(("0", "false", "no", "", "nan"), 0)}
 _NUMBERS = re.compile(r"-?\d+(?:\.0?)?(?:[ ;]+-?\d+(?:\.0?)?)+")
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s'"][^,]*)""")
+_LIST = re.compile(r"""\[(?:[^\[\]]*|\s*["'].*)\]""", re.DOTALL)
+"""Only items in quotes may hold brackets, so `[left] hand [raised]` is a name."""
 _WORDS_IN_A_BOX = 5
 _OTHER_SEPARATORS = {";": "';'", ",": "','", " ": "space"}
 """These are also common inside names, so they divide a cell only on request. The values are as they are typed."""
 
 
 class CellReader:
-    def __init__(
-        self, labels: Labels, separator: str | None, divides_numbers: bool = True, has_boxes: bool = False
-    ) -> None:
+    """Collects the labels of one image after another.
+
+    Only a whole column tells whether [1, 1, 0] is one-hot or names the classes of three boxes. It is one-hot if every
+    cell that is filled has the same number of marks. So both readings are kept until a cell rules that out.
+    """
+
+    def __init__(self, separator: str | None, divides_numbers: bool = True, has_boxes: bool = False) -> None:
         """`separator` is `data.label_separator`.
 
         Unless it is set, whole numbers between spaces are several labels only with `divides_numbers`. Where the cells
         have boxes, each label is followed by four numbers, as in ImageNet's files on Kaggle.
         """
-        self._labels = labels
         self._separator = separator
         self._divides_numbers = divides_numbers
         self._has_boxes = has_boxes
+        self._as_names = Labels()
+        self._as_marks = Labels()
+        self._may_be_one_hot = not has_boxes
+        self._marks_in_a_cell = 0
         self._has_zeros = False
 
     def add(self, cell: str) -> None:
         """Add an image with the labels in this cell."""
         if cell.isalnum() or self._separator == "none":
-            self._labels.add(cell)
-            return
-        texts = self._divided(cell.strip())
-        # Three labels of a set could not all be 0 or 1.
-        if len(texts) > 2 and all(text and mark_of(text) is not None for text in texts) and not self._has_boxes:
-            self.add_marks((str(position), mark_of(text) or 0) for position, text in enumerate(texts))
+            self.add_list([cell])
         else:
-            self._labels.add_several(texts)
+            self.add_list(self._divided(cell.strip()))
 
-    def add_marks(self, marks: Iterable[tuple[str, int]]) -> None:
-        """Add an image with one-hot labels, given as each class with its mark."""
+    def add_list(self, texts: list[str]) -> None:
+        """Add an image with these texts, which are labels or one-hot marks."""
+        self._as_names.add_several(dict.fromkeys(texts))
+        if not self._may_be_one_hot:
+            return
+        if len(texts) < 2:
+            self._may_be_one_hot = all(map(is_missing, texts))
+            self._as_marks.add_several(())
+            return
+        marks = [mark for mark in map(mark_of, filter(None, texts)) if mark is not None]
+        self._may_be_one_hot = len(marks) == len(texts) == (self._marks_in_a_cell or len(texts))
+        if self._may_be_one_hot:
+            self.add_marks([(str(position), mark) for position, mark in enumerate(marks)])
+
+    def add_names(self, names: list[str]) -> None:
+        """Add an image with these labels, which are no marks whatever they look like."""
+        self._may_be_one_hot = False
+        self.add_list(names)
+
+    def add_marks(self, marks: list[tuple[str, int]]) -> None:
+        """Add an image with one-hot labels, given as each class with its mark. All others must then be so too."""
         classes: dict[int, list[str]] = {1: [], 0: [], -1: []}
         for name, mark in marks:
             classes[mark].append(name)
+        self._marks_in_a_cell = len(marks)
         self._has_zeros |= bool(classes[0])
-        self._labels.add_several(classes[1], ignored=classes[-1])
+        self._as_marks.add_several(classes[1], ignored=classes[-1])
 
-    def finish(self) -> None:
-        """Call this after the last image. Where no mark is 0, as in CelebA, -1 takes its place."""
+    def labels(self) -> Labels:
+        """Return the labels after the last image. Where no mark is 0, as in CelebA, -1 takes its place."""
+        if not (self._may_be_one_hot and self._marks_in_a_cell):
+            return self._as_names
         if not self._has_zeros:
-            self._labels.forget_ignored()
+            self._as_marks.forget_ignored()
+        return self._as_marks
 
     def doubts(self, classes: list[str], key: str) -> list[str]:
-        """Return a warning if the classes look like combinations of fewer labels."""
+        """Return a warning if the classes look like marks, or like combinations of fewer labels."""
+        if self._marks_in_a_cell and not self._may_be_one_hot and None not in map(mark_of, classes):
+            return [
+                f"{key}: the lists of labels differ in length, so {' and '.join(classes)} are read as classes. "
+                "One-hot labels need the same number of marks in every cell."
+            ]
         if self._separator is not None:
             return []
         alone = set(classes)
@@ -72,7 +103,7 @@ class CellReader:
         return []
 
     def _divided(self, cell: str) -> list[str]:
-        if cell.startswith("[") and cell.endswith("]"):
+        if _LIST.fullmatch(cell):
             return _items(cell)
         if self._separator == "space":
             return cell.split()

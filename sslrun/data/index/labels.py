@@ -65,7 +65,7 @@ class Labels:
     def by_value(self) -> Labelling:
         """Do as `by_name` does, except that whole numbers are sorted as numbers and negative ones mean no label."""
         texts = [canonical(text.strip()) for text in self._codes]
-        texts = ["" if text.lower() in _MISSING else text for text in texts]
+        texts = ["" if is_missing(text) else text for text in texts]
         numbers = {text: whole_number(text) for text in texts if text and text.lower() not in _MISSING_NUMBER}
         if None in numbers.values():
             return self._numbered(texts, sorted(set(texts) - {""}))
@@ -241,6 +241,10 @@ def doubts_about(classes: list[str], key: str) -> list[str]:
 def folded(name: str) -> str:
     """Return what is left of a name without the differences that are mostly slips of typing."""
     return unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".,;")
+
+
+def is_missing(text: str) -> bool:
+    return text.lower() in _MISSING
 
 
 def canonical(name: str) -> str:

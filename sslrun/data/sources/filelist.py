@@ -86,7 +86,7 @@ def _index_npy(place: Place, labels_path: str | None, finder: Finder) -> Index:
                 yield name
 
     rows = Names.of(names())
-    listed, warnings = each_image_once(rows, first_rows(rows), pair.labels, place)
+    listed, warnings = each_image_once(rows, first_rows(rows), pair.labels(), place)
     index = Index.of(listed, pair.labelling())
     index.warnings = warnings + doubts_about(index.classes, place.key)
     return index
@@ -112,7 +112,7 @@ def _index_table(place: Place, finder: Finder) -> Index:
 
     rows = Names.of(names())
     warnings = table.warnings + split.verdict()
-    listed, repeats = each_image_once(rows, first_rows(rows), label_columns.labels, place)
+    listed, repeats = each_image_once(rows, first_rows(rows), label_columns.labels(), place)
     index = Index.of(listed, label_columns.labelling())
     index.warnings = warnings + repeats + label_columns.warnings
     return index

@@ -19,7 +19,6 @@ class LabelColumns:
         self._place = place
         self._key = place.key_for("label_column")
         self._is_guessed = False
-        self.labels = Labels()
         self.warnings: list[str] = []
         self.suggestion: str | None = None
         """If no labels are read, this is the likeliest value of `data.label_column`."""
@@ -31,7 +30,7 @@ class LabelColumns:
             self.chosen = self._named(place.config.label_column)
         self._class_of_column = {column: columns.heading(column) or str(n) for n, column in enumerate(self.chosen)}
         has_boxes = len(self.chosen) == 1 and plain(columns.heading(self.chosen[0])) == BOXES_HEADER
-        self._reader = CellReader(self.labels, place.config.label_separator, not self._is_guessed, has_boxes)
+        self._reader = CellReader(place.config.label_separator, not self._is_guessed, has_boxes)
 
     def add(self, line: int, cells: list[str]) -> None:
         if len(self.chosen) > 1:
@@ -47,12 +46,15 @@ class LabelColumns:
             )
         self._reader.add(label)
 
+    def labels(self) -> Labels:
+        """Return each row's labels, after the last row."""
+        return self._reader.labels()
+
     def labelling(self) -> Labelling:
         """Return the labels after the last row, and add to the warnings what is doubtful about them."""
-        self._reader.finish()
         if len(self.chosen) > 1:
-            return self.labels.by_list(list(dict.fromkeys(self._class_of_column.values())))
-        labelling = self.labels.by_value()
+            return self.labels().by_list(list(dict.fromkeys(self._class_of_column.values())))
+        labelling = self.labels().by_value()
         self.warnings += doubts_about(labelling.classes, self._place.key)
         self.warnings += self._reader.doubts(labelling.classes, self._place.key)
         if len(labelling.classes) > 1 and are_splits(set(labelling.classes)):

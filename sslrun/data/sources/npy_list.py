@@ -19,8 +19,7 @@ class NpyPair:
     """The labels are one for each image, or a matrix [images, classes] of 1, 0 and -1, as for VOC07."""
 
     def __init__(self, path: str, labels_path: str | None, key: str) -> None:
-        self.labels = Labels()
-        self._reader = CellReader(self.labels, separator="none")
+        self._reader = CellReader(separator="none")
         self._names = _column(_array(path, key), path, key)
         if self._names.dtype.kind not in "US":
             raise UserError(f"{key}: {path!r} holds {self._names.dtype} numbers, and not paths.")
@@ -43,15 +42,18 @@ class NpyPair:
         """Add an image with the labels of this row."""
         given = self._given[row].tolist()
         if self._given.ndim == 2:
-            self._reader.add_marks((str(column), int(mark)) for column, mark in enumerate(given))
+            self._reader.add_marks([(str(column), int(mark)) for column, mark in enumerate(given)])
         else:
             self._reader.add(os.fsdecode(given) if isinstance(given, bytes) else str(given))
 
+    def labels(self) -> Labels:
+        """Return each row's labels, after the last row."""
+        return self._reader.labels()
+
     def labelling(self) -> Labelling:
-        self._reader.finish()
         if self._given.ndim == 2:
-            return self.labels.by_list([str(column) for column in range(self._given.shape[1])])
-        return self.labels.by_value()
+            return self.labels().by_list([str(column) for column in range(self._given.shape[1])])
+        return self.labels().by_value()
 
 
 def _labels(path: str, key: str) -> np.ndarray:

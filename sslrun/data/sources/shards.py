@@ -12,7 +12,6 @@ from sslrun.data.index import paths
 from sslrun.data.index.exclusion import Exclusion
 from sslrun.data.index.index import MEMBER, Index, Names
 from sslrun.data.index.label_cells import CellReader
-from sslrun.data.index.labels import Labels
 from sslrun.data.index.layout import doubts_about_names, index_by_top_folder, settle_classes
 from sslrun.data.index.place import Place
 from sslrun.data.index.sieve import Sieve
@@ -81,8 +80,7 @@ def index_shards(place: Place, shards: list[str], watched: list[str], arrays: bo
     key = place.key
     exclusion = Exclusion(place.config.exclude)
     used, warnings = _usable(place, [name for name in shards if not exclusion.matches(name)])
-    labels = Labels()
-    reader = CellReader(labels, place.config.label_separator)
+    reader = CellReader(place.config.label_separator)
     members = []
     sieve = Sieve(arrays)
 
@@ -100,8 +98,7 @@ def index_shards(place: Place, shards: list[str], watched: list[str], arrays: bo
     names = Names.of(images())
     if sieve.has_missed_the_images:
         return index_shards(place, shards, watched, arrays=True)
-    reader.finish()
-    index = Index.of(names, labels.by_value())
+    index = Index.of(names, reader.labels().by_value())
     index.shards = used
     index.warnings = warnings + sieve.warnings(key) + reader.doubts(index.classes, key)
     if not len(index.labels):

@@ -16,6 +16,7 @@ from sslrun.data.index.labels import with_a_class_for_every_number
 from sslrun.data.source import Labelling
 from sslrun.data.splits import open_splits
 from sslrun.errors import UserError
+from tests.support.archives import write_parquet
 from tests.support.layouts import following_advice, labels_by_file, opened, write_images, write_lines, write_pack
 from tests.support.tars import write_tar
 
@@ -99,6 +100,37 @@ def test_a_one_hot_vector_in_a_cell_or_after_a_path():
     write_lines("list.txt", "0.png 1 0 1", "1.png 0 1 0")
     assert labels_by_file(following_advice(name="filelist", path="list.txt")[0].train) == expected
     assert labels_by_file(opened(name="filelist", path="list.txt", label_column="2..4").train) == expected
+
+
+@pytest.mark.parametrize("kind", ["filelist", "parquet"])
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ([[1, 0], None, [0, 1], [1, 0]], [["0"], [], ["1"], ["0"]]),
+        ([[1, 0, -1], [0, 1, 0], [], [0, 1, 1]], [["0"], ["1"], [], ["1", "2"]]),
+        ([[1, 1, 1], [0, 0, 0], [2, 2], [0]], [["1"], ["0"], ["2"], ["0"]]),
+        ([[1, 0], [0, 1], [5, 7], [3, 0]], [["0", "1"], ["0", "1"], ["5", "7"], ["0", "3"]]),
+    ],
+)
+def test_the_whole_column_says_whether_lists_are_one_hot(kind, cells, expected):
+    path = "list.parquet"
+    if kind == "parquet":
+        write_parquet(path, [Path(name).read_bytes() for name in NAMES[:4]], {"label": cells}, row_group_size=2)
+    else:
+        path = "list.jsonl"
+        write_lines(path, *(json.dumps({"path": NAMES[row], "label": cell}) for row, cell in enumerate(cells)))
+    splits = opened(name=kind, path=path)
+    assert (list(labels_by_file(splits.train).values()), splits.warnings) == (expected, [])
+
+
+def test_marks_of_unequal_length_are_not_classes_in_silence():
+    (warning,) = listed([("0.png", "[1, 0, 1]"), ("1.png", "[0, 1]")]).warnings
+    assert "differ in length, so 0 and 1 are read as classes" in warning
+
+
+def test_a_name_with_brackets_stays_whole():
+    source = listed([("0.png", "[left] hand [raised]"), ("1.png", "['hand [left]']")]).train
+    assert labels_by_file(source) == {"0.png": ["[left] hand [raised]"], "1.png": ["hand [left]"]}
 
 
 @pytest.mark.parametrize("separator", [" ", ";", ", "])

@@ -12,36 +12,34 @@ class CellLabels:
 
     def __init__(self, separator: str | None) -> None:
         """`separator` is `data.label_separator`, which divides a text into several labels."""
-        self.labels = Labels()
-        self._reader = CellReader(self.labels, separator)
+        self._reader = CellReader(separator)
         self._classes: dict[str, None] = {}
         self._names: list[str] | None = None
-        self._has_flags: bool | None = None
 
-    def expect(self, names: list[str] | None, cells: list[Any]) -> None:
+    def expect(self, names: list[str] | None) -> None:
         """Prepare for the cells of a row group. A file that names no classes has those of the file before it."""
         self._names = names or self._names
         self._classes.update(dict.fromkeys(self._names or ()))
-        lists = [cell for cell in cells if isinstance(cell, list)]
-        if self._has_flags is None and lists:
-            self._has_flags = self._names is None and _are_flags(lists)
 
     def add(self, cell: Any) -> None:
         """Add an image's labels, or raise ValueError for a number that has no name."""
         if isinstance(cell, str):
             self._reader.add(cell)
-        elif not isinstance(cell, list):
-            self.labels.add(self._text(cell))
-        elif self._has_flags:
-            self._reader.add_marks((str(number), int(flag == 1)) for number, flag in enumerate(cell))
+            return
+        texts = [self._text(value) for value in (cell if isinstance(cell, list) else [cell])]
+        if self._names is None:
+            self._reader.add_list(texts)
         else:
-            self.labels.add_several(map(self._text, cell))
+            self._reader.add_names(texts)
+
+    def labels(self) -> Labels:
+        """Return each row's labels, after the last row."""
+        return self._reader.labels()
 
     def labelling(self) -> Labelling:
-        self._reader.finish()
         if self._classes:
-            return self.labels.by_list(list(self._classes))
-        return self.labels.by_value()
+            return self.labels().by_list(list(self._classes))
+        return self.labels().by_value()
 
     def doubts(self, classes: list[str], key: str) -> list[str]:
         """Return warnings about classes that the cells spell out, and that may be meant otherwise."""
@@ -58,8 +56,3 @@ class CellLabels:
             raise ValueError(f"it has the label {value}, but names only {len(self._names)} classes")
         # The hub's test splits hide their labels behind -1.
         return self._names[value] if value >= 0 else ""
-
-
-def _are_flags(lists: list[list[Any]]) -> bool:
-    lengths = set(map(len, lists))
-    return len(lengths) == 1 and min(lengths) >= 2 and all(value in (0, 1) for cell in lists for value in cell)

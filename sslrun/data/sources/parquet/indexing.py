@@ -64,7 +64,7 @@ class _Indexer:
         self._split.require_found()
         members = np.concatenate(self._members)
         first = first_rows(Names.of(self._identities(rows, members)) if self._embedded else rows)
-        names, repeats = each_image_once(rows, first, self._labels.labels, self._place)
+        names, repeats = each_image_once(rows, first, self._labels.labels(), self._place)
         index = Index.of(names, self._labels.labelling())
         index.container = "parquet"
         if self._embedded:
@@ -102,7 +102,7 @@ class _Indexer:
             if not metadata.num_rows:
                 continue
             labels = _cells(file, group, columns.label)
-            self._labels.expect(columns.classes, labels)
+            self._labels.expect(columns.classes)
             splits = _cells(file, group, self._split.column)
             chunk = ColumnChunk(raw, _column_metadata(file, group, columns))
             members = np.empty(metadata.num_rows, MEMBER)
