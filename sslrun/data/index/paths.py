@@ -34,7 +34,8 @@ def words_in(name: str) -> list[str]:
 
 def split_of(name: str) -> str | None:
     """Return the last split that a name mentions, or None."""
-    return next(filter(None, map(SPLIT_OF_WORD.get, reversed(words_in(name)))), None)
+    words = words_in(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))  # As in trainLabels.csv.
+    return next(filter(None, map(SPLIT_OF_WORD.get, reversed(words))), None)
 
 
 def train_and_val(names: list[str]) -> tuple[str, str]:

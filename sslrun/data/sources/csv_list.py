@@ -191,7 +191,9 @@ class Table:
             return known[-1]
         if self._delimiter and above:
             last = above[-1]
-            if self._path_of(last) and _used_width(last) >= self._usual_width():
+            # Every row may end in a delimiter, as in NIH's chest X-rays.
+            filled = max(2, *map(_used_width, self._body))
+            if self._path_of(last) and _used_width(last) >= min(self._usual_width(), filled):
                 return last
         return []
 

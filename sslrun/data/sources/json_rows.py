@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sslrun.data.sources.list_columns import LABEL_HEADERS, headed
 from sslrun.data.sources.text_file import Row, TextFile, head_of
 from sslrun.errors import UserError, brief
 
@@ -38,7 +39,8 @@ class JsonRows:
         if self._document is None:
             count = len(head_of(line for line in file.lines() if line.strip()))
         first = [self._fields(record) for record in itertools.islice(self._records(), count)]
-        self._header = list(dict.fromkeys(name for fields in first for name in fields))[:_MOST_FIELDS]
+        names = [name for fields in first for name in fields]
+        self._header = list(dict.fromkeys([*names, *self._late_labels(names)]))[:_MOST_FIELDS]
         self._first_rows = [self._header, *map(self._cells, first)]
 
     def first_rows(self, delimiter: str | None) -> list[list[str]]:
@@ -48,6 +50,16 @@ class JsonRows:
         yield 0, self._header
         for record in self._records():
             yield record[0], self._cells(self._fields(record))
+
+    def _late_labels(self, names: list[str]) -> list[str]:
+        """Return a field of labels that only later records have, as when the unlabelled images come first."""
+        if headed(names, LABEL_HEADERS):
+            return []
+        for _, content in self._records():
+            late = [name for name in content if name in LABEL_HEADERS] if isinstance(content, dict) else []
+            if late:
+                return late
+        return []
 
     def _records(self) -> Iterator[Record]:
         if self._document is not None:

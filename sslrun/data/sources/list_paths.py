@@ -96,7 +96,9 @@ class Finder:
     def _likely_root(self, names: list[str]) -> str | None:
         """Return the folder near the list that has most of these files, and among equals one of the list's split."""
         folder = os.path.dirname(os.path.abspath(self._place.path))
-        split = paths.split_of(os.path.basename(self._place.path))
+        # Kaggle numbers the training and the test images alike, so the names alone may fit both folders.
+        role = "val" if self._place.is_validation else "train"
+        split = paths.split_of(os.path.basename(self._place.path)) or role
         nearby = itertools.chain(_folders_below(folder), _folders_below(os.path.dirname(folder), depth=1))
         scores = {}
         for root in nearby:

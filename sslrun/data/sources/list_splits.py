@@ -3,12 +3,18 @@
 from collections import Counter
 
 from sslrun.data.index import paths
+from sslrun.data.index.label_cells import mark_of
 from sslrun.data.index.labels import folded
 from sslrun.data.index.place import Place
 from sslrun.data.sources.list_columns import LABEL_HEADERS, Columns, cell_of, plain
 from sslrun.errors import UserError, not_an_option
 
-_HEADERS = ("split", "splits", "partition", "isvalid", "isval", "istest", "istrain", "istraining", "istrainingimage")
+_TRAINING_MARK_OF_HEADER = {
+    **dict.fromkeys(("isvalid", "isval", "istest"), 0),
+    **dict.fromkeys(("istrain", "istraining", "istrainingimage"), 1),
+}
+"""Under these headings, this mark means a training image."""
+_HEADERS = ("split", "splits", "partition", *_TRAINING_MARK_OF_HEADER)
 _MOST_SPLITS = 100
 """Values beyond this many are not counted, since they only serve messages."""
 
@@ -54,6 +60,9 @@ class SplitColumn:
         if self.column is None or len(values) < 2:
             return []
         counts = ", ".join(f"{self._counts[value]:,} {value[:80]!r}" for value in values[:5])
+        training_mark = _TRAINING_MARK_OF_HEADER.get(plain(self._columns.heading(self.column)))
+        if training_mark is not None:
+            values.sort(key=lambda value: mark_of(value) != training_mark)
         return [
             f"{self._place.key}: the column {self._columns.shown([self.column])} names several splits ({counts}), "
             f"and all are read as one set. To keep them apart, type: {keys_for_splits(self._place, values)}"
@@ -83,7 +92,7 @@ def are_splits(values: set[str]) -> bool:
 
 
 def keys_for_splits(place: Place, values: list[str]) -> str:
-    """Return the keys that choose among these splits, of which the most frequent comes first."""
+    """Return the keys that choose among these splits, of which the likeliest for training comes first."""
     train, val = paths.train_and_val(values)
     if place.is_validation:
         return place.keys(split=val)

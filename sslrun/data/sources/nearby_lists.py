@@ -52,11 +52,22 @@ def _keys_for_lists(place: Place, first_image: str) -> Iterator[dict[str, str]]:
     images = os.path.dirname(os.path.join(folder, first_image))
     for path in _lists_near(folder)[:_MOST_LISTS]:
         words = _first_words(path)
+        if _may_list_the_training_images(folder, path, words):
+            continue
         is_usual = os.path.dirname(path) == folder and os.path.basename(path) in _USUAL_NAMES
         for root in dict.fromkeys((os.path.dirname(path), folder, images)):
             if is_usual or any(names_an_image_in(root, word) for word in words):
                 with contextlib.suppress(UserError, OSError):
                     yield from _keys_if_it_has_labels(place, path, root)
+
+
+def _may_list_the_training_images(folder: str, path: str, words: list[str]) -> bool:
+    """Return whether a list fits the training folder beside this one. Kaggle numbers the images of both alike."""
+    split = paths.split_of(os.path.basename(folder))
+    if split in (None, "train") or Path(path).is_relative_to(folder) or paths.split_of(os.path.basename(path)) == split:
+        return False
+    beside = [entry.path for entry in first_entries(os.path.dirname(folder)) if paths.split_of(entry.name) == "train"]
+    return any(names_an_image_in(other, word) for other in beside for word in words)
 
 
 def _lists_near(folder: str) -> list[str]:

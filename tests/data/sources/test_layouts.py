@@ -86,6 +86,30 @@ def test_kaggles_ids_without_an_extension(header, keys):
     assert Path(splits.train.name(0)).parent.name == "train" and not opened(path="test").warnings
 
 
+@pytest.mark.parametrize("name", ["trainLabels.csv", "labels.csv"])
+def test_the_training_images_labels_are_not_offered_for_test_images_with_the_same_numbers(name):
+    write_images(*(f"{folder}/{number}.png" for folder in ("train", "test") for number in (1, 2)))
+    write_lines(name, "id,label", "1,frog", "2,truck")
+    truth = {"1.png": ["frog"], "2.png": ["truck"]}
+    assert both(following_advice(path=".")[0]) == (truth, unlabelled(*truth))
+    assert Path(following_advice(name="filelist", path=name)[0].train.name(0)).parent.name == "train"
+    write_lines("testLabels.csv", "id,label", "1,truck", "2,truck")
+    assert both(following_advice(path=".")[0]) == (truth, {"1.png": ["truck"], "2.png": ["truck"]})
+
+
+def test_a_header_of_unknown_names_above_rows_that_end_in_a_comma():
+    write_images("a.png", "b.png")
+    write_lines("list.csv", "Image Index,Finding Labels,Patient ID,", "a.png,Hernia|Mass,1,", "b.png,Mass,2,")
+    source = opened(name="filelist", path="list.csv", label_column="Finding Labels").train
+    assert labels_by_file(source) == {"a.png": ["Hernia", "Mass"], "b.png": ["Mass"]}
+
+
+def test_json_lines_whose_unlabelled_images_come_first():
+    write_images("a.png", "b.png")
+    write_lines("list.jsonl", *['{"file_name": "a.png"}'] * 300, '{"file_name": "b.png", "label": "cat"}')
+    assert labels_by_file(opened(name="filelist", path="list.jsonl").train) == {"a.png": [], "b.png": ["cat"]}
+
+
 def test_an_id_whose_file_is_missing_stays_listed_and_a_key_chooses_the_column():
     write_images("a.jpg", "b.jpg", "masks/a.png", "masks/b.png")
     write_lines("list.csv", "id,label", "gone,1", "a,0", "b,1")
@@ -107,6 +131,14 @@ def test_a_column_of_splits(header, train, val):
     assert len(opened(name="filelist", path="all.csv").train) == 10
     splits, typed = following_advice(name="filelist", path="all.csv")
     assert (both(splits), splits.warnings, typed) == ((TRAIN, VAL), [], 1)
+
+
+@pytest.mark.parametrize(("header", "train", "val"), [("is_train", "1", "0"), ("is_test", "False", "True")])
+def test_a_heading_says_which_rows_are_for_training_even_if_they_are_fewer(header, train, val):
+    write_images("a.png", "b.png", "c.png")
+    write_lines("all.csv", f"path,{header}", f"a.png,{val}", f"b.png,{val}", f"c.png,{train}")
+    splits, _ = following_advice(name="filelist", path="all.csv")
+    assert both(splits) == (unlabelled("c.png"), unlabelled("a.png", "b.png"))
 
 
 def test_splits_are_joined_and_wrong_ones_refused():
