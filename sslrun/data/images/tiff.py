@@ -79,6 +79,8 @@ class Tiff(Raster):
     def values(self, box: Region, window: Window) -> np.ndarray:
         page = self._page
         if self._stack is not None and not self.reads_boxes:
+            if self._stack.dataoffset == 0:  # tifffile would read from wherever it last stopped.
+                raise ValueError("the TIFF file does not say where its values are")
             stack = self._stack.asarray(maxworkers=1).reshape(-1, page.imagelength, page.imagewidth)
             stack = stack.astype(self.bands.dtype, copy=False)
             return cut(stack if self._pages_are_rows else stack.transpose(1, 2, 0), box)
