@@ -4,14 +4,15 @@ defaults:
   - override /model: vit_mini
 
 model:
-  sincos: true
+  # In a short run, fixed positions make up most of the targets.
+  sincos: ${by_size:false,true}
   pooling: mean
 loss:
   name: ijepa
-  target_blocks: 4
-  target_scale: 0.175
+  target_blocks: ${by_size:1,4}
+  target_scale: ${by_size:0.38,0.175}
   target_aspect: [0.75, 1.5]
-  context_scale: 0.27
+  context_scale: ${by_size:0.5,0.27}
   predictor_width: ${by_size:64,384}
   predictor_heads: ${by_size:2,12}
   predictor_depth: ${by_size:1,6}

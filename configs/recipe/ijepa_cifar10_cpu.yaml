@@ -13,9 +13,3 @@ model:
   patch_size: 8
   width: 64
   depth: 3
-  # Fixed positions would make up most of the targets.
-  sincos: false
-loss:
-  target_blocks: 1
-  target_scale: 0.38
-  context_scale: 0.5

@@ -120,5 +120,5 @@ def test_ijepas_teacher_moves_with_a_linear_momentum():
 
 
 def test_ijepa_refuses_settings_that_cannot_work():
-    assert "can leave no context" in refused("loss=ijepa", "loss.target_scale=0.25")
+    assert "can leave no context" in refused("loss=ijepa", "loss.target_blocks=3")
     assert "Choose a multiple of 4" in refused("loss=ijepa", "loss.predictor_heads=3")

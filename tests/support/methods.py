@@ -18,6 +18,8 @@ _SMALL = {
     "predictor_width": 8,
     "predictor_depth": 1,
     "predictor_heads": 2,
+    "target_blocks": 4,
+    "target_scale": 0.175,
     "permutations": 7,
     "negatives": 23,
     "kmeans_iterations": 2,

@@ -18,7 +18,7 @@ from sslrun.evaluation.features import Encoder
 from sslrun.methods.parts.memory_bank import MemoryBank
 from sslrun.run_folder import RunFolder
 from sslrun.training.epochs import begin_epoch
-from tests.support.commands import SMALL, Command, difference, metrics, saved_state, status_of, train
+from tests.support.commands import SMALL, difference, metrics, saved_state, status_of, train
 from tests.support.images import write_classes
 from tests.support.methods import full, small
 from tests.support.objects import assert_same, config_of, started_learner, state_copy
@@ -102,7 +102,7 @@ def signal_during_the_first_write():
 def test_a_signal_stops_the_encoding_and_the_run_begins_again(images):
     common = [*images, *SMALL, *small("deepcluster_v2"), "train.steps=2"]
     train("run.dir=whole", *common)
-    Command("train", "run.dir=broken", *common, before=signal_during_the_first_write).wait(128 + signal.SIGTERM)
+    train("run.dir=broken", *common, before=signal_during_the_first_write)
     assert status_of("broken") == {"state": "stopped", "step": 0, "reason": "SIGTERM"}
     train("run.dir=broken", *common)
     assert difference("broken", "whole") == 0
@@ -120,4 +120,4 @@ def test_images_that_replace_unreadable_ones_do_not_depend_on_the_ranks(method):
     train("run.dir=one", *common)
     train("run.dir=three", "distributed.nproc=3", *common)
     assert difference("one", "three") < 1e-9
-    assert len(RunFolder("one").skipped.read_text().splitlines()) == 3
+    assert RunFolder("one").skipped.read_text().count(".png") == 3
