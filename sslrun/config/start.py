@@ -27,6 +27,10 @@ from sslrun.settings import Rules
 
 log = logging.getLogger(__name__)
 
+_SOURCES_WITH_LABEL_CELLS = ("filelist", "catalog", "shards", "parquet")
+_KEYS_OF_LABEL_CELLS = ("data.label_separator", "data.repeated_rows")
+"""For other sources these keys make no difference to the training, and are not worth a warning."""
+
 _MARK = "<default>"
 
 
@@ -60,6 +64,8 @@ def settle_start(
 def _keep(config: DictConfig, kept: Mapping[str, Any]) -> None:
     """Set the keys that a run keeps from its start, and tell which of them a new run would not get."""
     differing = [key for key, value in kept.items() if OmegaConf.select(config, key, default=value) != value]
+    if config.data.name not in _SOURCES_WITH_LABEL_CELLS:
+        differing = [key for key in differing if key not in _KEYS_OF_LABEL_CELLS]
     differences = [f"{key}={shown(kept[key])}" for key in differing]
     _update(config, kept)
     if differences and is_first_process():

@@ -59,6 +59,17 @@ def test_an_earlier_run_keeps_its_values_at_every_continuation(caplog):
     assert "keeps its own: optim.base_lr=0.00025 optim.weight_decay=0.01 optim.clip_norm=null\n" in caplog.text
 
 
+@pytest.mark.parametrize(("source", "is_told"), [("folder", False), ("filelist", True)])
+def test_the_former_way_of_reading_lists_is_kept_and_mentioned_only_for_a_list(caplog, source, is_told):
+    keys = ["run.dir=run", f"data={source}", "data.path=images"]
+    stored = compose_config(*keys).stored()
+    stored["train"]["defaults"] = None
+    del stored["data"]["repeated_rows"]
+    store(stored)
+    assert compose_config(*keys).data.repeated_rows == "keep"
+    assert ("data.repeated_rows=keep" in caplog.text) == is_told
+
+
 def test_what_the_user_types_stands_and_what_follows_from_it_follows():
     stored = begin_earlier(*RECIPE, "seed=3")
     config = compose_config(*RECIPE, "optim.weight_decay=0.04", "train.batch_size=1024")
