@@ -45,7 +45,7 @@ class SplitColumn:
         return is_wanted
 
     def verdict(self) -> list[str]:
-        """After the last row, refuse a split that no row has, or return a warning if several were mixed unasked."""
+        """After the last row, refuse a split that no row has, or warn of rows without one and of mixed splits."""
         values = [value for value, _ in self._counts.most_common() if value]
         split = self._place.config.split
         if split:
@@ -56,6 +56,8 @@ class SplitColumn:
             for part in parts:
                 if folded(part) not in present:
                     raise not_an_option(self._place.key_for("split"), part, [value[:80] for value in values])
+            if self._counts[""] and not self._place.is_validation:
+                return [f"{self._place.key}: passed over {self._counts['']:,} rows whose split is empty."]
             return []
         if self.column is None or len(values) < 2:
             return []

@@ -141,6 +141,13 @@ def test_a_heading_says_which_rows_are_for_training_even_if_they_are_fewer(heade
     assert both(splits) == (unlabelled("c.png"), unlabelled("a.png", "b.png"))
 
 
+def test_rows_without_a_split_are_counted():
+    write_images("a.png", "b.png", "c.png")
+    write_lines("all.csv", "path,split", "a.png,train", "b.png,", "c.png,test")
+    splits = opened(name="filelist", path="all.csv", split="train", val_split="test")
+    assert splits.warnings == ["data.path: passed over 1 rows whose split is empty."]
+
+
 def test_splits_are_joined_and_wrong_ones_refused():
     write_images("a.png", "b.png", "c.png")
     write_lines("all.csv", "path,label,fold", "a.png,x,0", "b.png,y,1", "c.png,x,2")
