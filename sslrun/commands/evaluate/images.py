@@ -1,15 +1,20 @@
 """Opens the images of `evaluate` and `embed`, and says where the network may have seen the validation images."""
 
 import dataclasses
+import os
 
 import numpy as np
 
 from sslrun.checkpoint.manifest import Manifest
 from sslrun.commands.evaluate.config import Job
 from sslrun.data.config import DataConfig
+from sslrun.data.index.indexed_source import FileSource
+from sslrun.data.overlap.by_origin import Paths, same_names, same_paths
 from sslrun.data.overlap.outcome import NONE_LEFT_OUT, Overlap, recorded
-from sslrun.data.splits import Splits, held_out, open_sources, used_images
-from sslrun.run_folder import index_name
+from sslrun.data.source import Source
+from sslrun.data.splits import Splits, held_out, open_sources, read_listing, used_images
+from sslrun.run_folder import RunFolder, index_name
+from sslrun.runtime import comm
 
 
 def open_images(job: Job, data: DataConfig, of_the_run: Manifest | None) -> tuple[Splits, int]:
@@ -23,7 +28,10 @@ def open_images(job: Job, data: DataConfig, of_the_run: Manifest | None) -> tupl
     else:
         splits = held_out(sources, data)
         if of_the_run and _trained_on(of_the_run, data, sources):
-            splits.overlap = _with_what_the_run_saw(splits, of_the_run)
+            splits.overlap = _with_caveat(splits.overlap, _left_out_only_now(splits, of_the_run))
+        elif of_the_run and splits.val is not None:
+            seen = _among_the_runs_files(splits.val, RunFolder(str(job.network.run.dir)), of_the_run)
+            splits.overlap = _with_caveat(splits.overlap, seen)
     return splits, len(used_images(sources.train, data, NONE_LEFT_OUT))
 
 
@@ -48,17 +56,42 @@ def _trained_on(manifest: Manifest, data: DataConfig, sources: Splits) -> bool:
     return same_keys and manifest["step"] > 0 and manifest["data"].get("digest") == sources.train.digest
 
 
-def _with_what_the_run_saw(splits: Splits, manifest: Manifest) -> Overlap:
-    """Add a caveat if the run did not leave out what is left out now, as when it had other validation images."""
-    overlap = splits.overlap
+def _left_out_only_now(splits: Splits, manifest: Manifest) -> int:
+    """Count the images that are left out now and that the run kept, as when it had other validation images."""
     record = manifest["data"].get("left_out")
     if record and splits.listing and manifest["data"]["index"] != index_name(splits.listing):
-        return overlap  # The images have been numbered anew since.
-    seen = np.setdiff1d(overlap.left_out, recorded(record))
-    if not len(seen):
+        return 0  # The images have been numbered anew since.
+    return len(np.setdiff1d(splits.overlap.left_out, recorded(record)))
+
+
+def _among_the_runs_files(val: Source, folder: RunFolder, manifest: Manifest) -> int:
+    """Count the validation images whose paths the run trained on, as when it took a root with all its splits."""
+    data = manifest["config"]["data"]
+    val_paths = Paths.of(val)
+    index = manifest["data"].get("index")
+    if not (val_paths and index and data["name"] in ("folder", "filelist") and manifest["step"] > 0):
+        return 0
+
+    def count() -> int:
+        listing = folder.stored_index(index)
+        if listing is None:
+            return 0
+        root = data["path"]
+        if data["name"] == "filelist":
+            root = data.get("root") or os.path.dirname(root)
+        trained = Paths(FileSource(root, read_listing(listing)))
+        matches = same_paths(trained, val_paths, same_names(trained, val_paths))
+        kept = np.setdiff1d(matches.train.indices, recorded(manifest["data"].get("left_out")))
+        return len(np.unique(matches.with_training_images(kept).val.indices))
+
+    return comm.json_from_first_rank(count)
+
+
+def _with_caveat(overlap: Overlap, seen: int) -> Overlap:
+    if not seen or overlap.caveat:
         return overlap
     caveat = (
-        f"These scores may be too high: the run's own training did not leave out {len(seen):,} of the validation "
+        f"These scores may be too high: the run's own training did not leave out {seen:,} of the validation "
         "images, so its network has seen them."
     )
     return dataclasses.replace(overlap, caveat=caveat, warnings=[*overlap.warnings, caveat])

@@ -60,6 +60,16 @@ def test_a_run_that_began_with_the_validation_images_keeps_them_and_says_so():
     assert scores["images"]["train"] == 27 and "did not leave out 9 of the validation images" in scores["warnings"][-1]
 
 
+def test_a_run_on_a_root_with_its_splits_has_seen_the_validation_images():
+    shutil.copytree("train", "root/train")
+    shutil.copytree("val", "root/val")
+    train("data=folder", "data.path=root", *SHORT, "run.dir=run")
+    keys = ["run.dir=run", "eval=knn", "data.workers=0", "data.path=root/train"]
+    assert "did not leave out 9 of the validation images" in evaluated(*keys, "data.val_path=root/val")[0]["caveat"]
+    write_classes(Path("other"), 9, seed=2)
+    assert evaluated(*keys, "data.val_path=other")[0]["caveat"] is None
+
+
 def test_the_bank_lacks_the_validation_images_and_embed_keeps_every_row():
     clean, _ = evaluated(*CLEAN, *UNTRAINED, "eval=knn")
     mixed, _ = evaluated(*MIXED, *UNTRAINED, "eval=knn")
