@@ -28,7 +28,7 @@ def begun_with(
     kept = {}
     for section in SECTIONS:
         stored = previous.get(section, {})
-        if _is_another_choice(section, values[section], stored, users):
+        if _is_another_choice(section, values[section], stored, users, shipped):
             continue
         schema = schema_of(section, values[section])
         before = former_values(schema) | stored
@@ -43,7 +43,10 @@ def begun_with(
     return kept
 
 
-def _is_another_choice(section: str, now: Values, stored: Mapping[str, Any], users: Collection[str]) -> bool:
+def _is_another_choice(
+    section: str, now: Values, stored: Mapping[str, Any], users: Collection[str], shipped: Collection[str]
+) -> bool:
     """Return whether the user has chosen another option for the section, to which the stored values do not apply."""
     is_renamed = "name" in stored and now.get("name") != stored["name"]
-    return is_renamed and (section in _NAMED_BY_THE_USER or section in users)
+    chose_the_name = section in users and f"{section}.name" not in shipped
+    return is_renamed and (section in _NAMED_BY_THE_USER or chose_the_name)

@@ -17,6 +17,8 @@ CONFIG_PACKAGE = "sslrun.configs"
 class ConfigFile(NamedTuple):
     """Holds one of the files that make up a config."""
 
+    option: str
+    """This is its name within its group, such as `sgd`."""
     keys: dict[str, Any]
     """These are its values, unresolved, under their whole keys."""
     is_shipped: bool
@@ -39,6 +41,7 @@ def read_config_file(name: str, package: str, search_path: Iterable[tuple[str, s
 
     A place is a schema and a path. A node of Hydra's store has no file, and gives no keys.
     """
+    option = Path(name).name.removesuffix(".yaml")
     for schema, path in search_path:
         if schema not in ("file", "pkg"):
             continue
@@ -46,8 +49,8 @@ def read_config_file(name: str, package: str, search_path: Iterable[tuple[str, s
         file = folder / f"{name.removesuffix('.yaml')}.yaml"
         if file.is_file():
             content = OmegaConf.to_container(OmegaConf.create(file.read_text(encoding="utf-8-sig")))
-            return ConfigFile(dict(_dotted(content, package)), is_shipped=path == CONFIG_PACKAGE)
-    return ConfigFile({}, is_shipped=False)
+            return ConfigFile(option, dict(_dotted(content, package)), is_shipped=path == CONFIG_PACKAGE)
+    return ConfigFile(option, {}, is_shipped=False)
 
 
 def keys_by_origin(unresolved: Values, typed_keys: set[str], files: Iterable[ConfigFile]) -> tuple[set[str], set[str]]:
@@ -60,7 +63,11 @@ def keys_by_origin(unresolved: Values, typed_keys: set[str], files: Iterable[Con
     for key, value in _dotted(unresolved, ""):
         file = last_files.get(key)
         # A value that is not the file's has come in some other way, such as a node in Hydra's store.
-        if file and file.is_shipped and file.keys[key] == value and key not in typed_keys:
+        if not (file and file.is_shipped and file.keys[key] == value):
+            continue
+        # `optim=sgd` names the optimizer, where `optim=dino` leaves it to the file.
+        is_typed_name = key.removesuffix(".name") in typed_keys and value == file.option
+        if key not in typed_keys and not is_typed_name:
             shipped.add(key)
     return shipped, (typed_keys | last_files.keys()) - shipped
 

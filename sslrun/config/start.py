@@ -51,7 +51,7 @@ def settle_start(
         return
     typed_keys = set(typed_keys)
     previous = _stored_config(values["run"].get("dir"))
-    began_under = defaults_checksum() if previous is None else previous["train"].get("defaults")
+    began_under = _checksum_at_start(values, previous)
     if previous is None or began_under == defaults_checksum():
         _follow_start(config, values, typed_keys, previous, recompose)
     else:
@@ -59,6 +59,16 @@ def settle_start(
         _follow_start(config, values, typed_keys, previous, recompose)
         _keep(config, begun_with(_resolved(config), previous, shipped, users))
     _update(config, {"train.defaults": began_under})
+
+
+def _checksum_at_start(values: Values, previous: Values | None) -> str | None:
+    """Return the checksum of the defaults that the run has its values from, or None for a release without one."""
+    if previous is not None:
+        return previous["train"].get("defaults")
+    # A whole config, such as that of a job in Slurm's queue, may have been written by an earlier version.
+    if "defaults" not in values["train"]:
+        return None
+    return values["train"]["defaults"] or defaults_checksum()
 
 
 def _keep(config: DictConfig, kept: Mapping[str, Any]) -> None:

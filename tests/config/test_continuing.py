@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from sslrun.checkpoint.manifest import folder_name, write_manifest
+from sslrun.config.command_line import App
 from sslrun.config.compose import compose_config
 from sslrun.config.continuing import begun_with
 from sslrun.config.diff import changed_settings
-from sslrun.config.parse import SECTIONS
+from sslrun.config.parse import SECTIONS, parse_config
+from sslrun.config.schema import to_yaml
 from sslrun.settings import setting
 from sslrun.training.config import TrainConfig
 from tests.support.commands import metrics, train
@@ -99,6 +101,28 @@ def test_a_users_file_stands_even_on_top_of_a_recipe_and_with_the_recipes_value(
 def test_another_option_is_a_change(choice, change):
     stored = begin_earlier("run.dir=run", "optim.lr=0.1")
     assert change in changed_settings(stored, compose_config("run.dir=run", choice))
+
+
+@pytest.mark.parametrize("choice", ["optim=dino", "optim=mine"])
+def test_a_chosen_file_that_has_changed_its_optimizer_since_is_no_change(choice):
+    file = Path("configs/optim/mine.yaml")
+    file.parent.mkdir(parents=True)
+    file.write_text("defaults: [dino]")
+    common = ["data=folder", "loss=dino", "model=resnet50", *OWN_RECIPE[1:]]
+    stored = begin_earlier(*common, "optim.name=adamw")
+    assert changed_settings(stored, compose_config(*common, choice)) == []
+
+
+@pytest.mark.parametrize("checksum", [{}, {"defaults": "0123456789ab"}])
+def test_a_job_that_was_queued_before_an_upgrade_continues_under_the_command_that_submitted_it(checksum):
+    queued = begin_earlier(*RECIPE)
+    shutil.rmtree("run")
+    queued["train"] |= checksum
+    Path("job.yaml").write_text(to_yaml(queued))
+    begun = []
+    App("train", begun.append)(["--config-path", str(Path.cwd()), "--config-name", "job"])
+    stored = store(parse_config(begun[0].values).stored())
+    assert changed_settings(stored, compose_config(*RECIPE)) == []
 
 
 def test_under_the_same_defaults_an_override_that_is_left_out_is_a_change():
