@@ -28,7 +28,7 @@ _MISSING = "???"
 _TIMM_LAYER_SCALE = 1e-5
 """LayerScale starts at this value in timm's DINOv2 and DINOv3."""
 
-_SET_BY_METHODS = ("registers", "layer_scale", "sincos", "pooling")
+_SET_BY_METHODS = ("registers", "layer_scale", "sincos")
 """The YAML files of the methods set these keys for a new network, so their values are no choice of the user's."""
 
 
@@ -52,6 +52,8 @@ def follow_weights(values: Mapping[str, Any], chosen: Collection[str], previous:
     # No method has a library's or a user's model as its default.
     is_usual = MODEL_CONFIGS.get(str(given.get("name"))) not in (None, LibraryConfig)
     choices = _choices(given, typed, named="model" in chosen or "name" in typed or not is_usual)
+    if needs_vit and values["loss"]["name"] == "ijepa" and "pooling" not in typed:
+        choices.pop("pooling", None)  # Only this method's file sets it. Otherwise it is from the user's model file.
     if needs_vit and choices.get("name") == "timm" and "arch" in choices:
         choices = _timm_as_own_vit(choices)
     try:

@@ -51,6 +51,16 @@ def test_the_users_keys_stand(folder):
     assert compose_config(*folder, "model=vit_base").model.token_width == 768
 
 
+def test_the_pooling_of_a_users_model_file_stands_and_that_of_a_method_yields():
+    file = Path("configs/model/mine.yaml")
+    file.parent.mkdir(parents=True)
+    file.write_text("defaults: [vit_tiny, _self_]\npooling: mean")
+    train(*SMALL, "run.dir=w", "model=vit_tiny", "model.depth=1", "model.patch_size=8", "train.steps=1")
+    common = ["model.weights=w", "adapt=none", "hydra.searchpath=['file://configs']"]
+    assert compose_config(*common, "model=mine").model.pooling == "mean"
+    assert compose_config(*common, "model=vit_tiny", "loss=ijepa").model.pooling == "class"
+
+
 def test_local_views_are_whole_patches(folder):
     arguments = [*folder, "loss=dino", "data=folder", "data.path=images"]
     assert compose_config(*arguments).views.sizes(224)[-1] == 98
