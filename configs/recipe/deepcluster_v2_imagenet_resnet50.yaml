@@ -3,6 +3,7 @@
 # Published, and not reproduced here: 75.2% top-1, linear.
 # Departures, besides the common ones in docs/recipes.md: all three k-means cluster the first view's embeddings, where
 #   the authors keep a second bank, of the second view, for one of them. Their BatchNorm sees the 512 images of 8 GPUs.
+#   Their code has 0.228 for the 0.229 in ImageNet's data.std.
 defaults:
   - override /data: folder
   - override /model: resnet50
@@ -10,7 +11,6 @@ defaults:
 
 data:
   size: 224
-  std: [0.228, 0.224, 0.225]  # The authors' code has this for ImageNet's 0.229.
 train:
   batch_size: 4096
   epochs: 800

@@ -3,7 +3,7 @@
 # Published, and not reproduced here: 75.3% top-1, linear.
 # A test holds its steps to those of the authors' code: see docs/recipes.md.
 # Departures, besides the common ones in docs/recipes.md: the authors' BatchNorm sees the 512 images of 8 GPUs, and this
-#   one the global batch.
+#   one the global batch. Their code has 0.228 for the 0.229 in ImageNet's data.std.
 defaults:
   - override /data: folder
   - override /model: resnet50
@@ -11,7 +11,6 @@ defaults:
 
 data:
   size: 224
-  std: [0.228, 0.224, 0.225]  # The authors' code has this for ImageNet's 0.229.
 train:
   batch_size: 4096
   epochs: 800
