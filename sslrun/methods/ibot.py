@@ -66,6 +66,8 @@ class IBOT(Method):
     def __init__(self, config: IBOTConfig, backbone: Backbone, views: ViewsConfig) -> None:
         super().__init__(config, backbone, views)
         self.mask_token = nn.Parameter(torch.zeros(1, 1, backbone.feature_dim))
+        if self.backbone.loaded_mask_token is not None:
+            self.mask_token.detach().copy_(self.backbone.loaded_mask_token)
         self.head = dino_head(config, backbone.feature_dim)
         self.teacher = Teacher(self, ["backbone", "head"])
         self.register_buffer("centers", torch.zeros(2, config.prototypes))  # The class tokens', then the patches'.

@@ -26,6 +26,9 @@ from sslrun.weights.sidecar import export_warnings
 from sslrun.weights.tensor_names import Tensors
 from sslrun.weights.weights import Weights
 
+_MASK_TOKENS = ("mask_token", "masked_embed", "patch_masking.masked_embed")
+"""These are the token's names in the files of DINOv2, iBOT and VISSL."""
+
 FOLLOWING_KEYS = {"stem": "auto", "patch_size": None}
 """With these values, a key follows the tensors, also in a config that `config.from_weights` has not completed."""
 
@@ -101,7 +104,7 @@ def backbone_with(weights: Weights, model: ModelConfig, image_size: int) -> tupl
 
 def _keep_mask_token(found: Tensors, backbone: Backbone) -> None:
     """Leave a ViT the token that stood in for its masked patches. MAE's token belongs to its decoder instead."""
-    token = found.get("mask_token")
+    token = next((found[name] for name in _MASK_TOKENS if name in found), None)
     if token is None or "decoder_embed.weight" in found:
         return
     if isinstance(backbone, VisionTransformer) and token.numel() == backbone.feature_dim:

@@ -9,7 +9,7 @@ import torch
 
 from sslrun.commands.train.backbone import meta_backbone
 from sslrun.commands.train.method import build_method, check_method
-from sslrun.data.config import SMALL_IMAGE_SIDE
+from sslrun.data.config import SMALL_IMAGE_SIDE, DataConfig
 from sslrun.methods.registry import METHODS
 from sslrun.models.build import build_backbone
 from sslrun.models.config import ViTConfig
@@ -61,6 +61,8 @@ def test_a_published_recipe_is_what_its_name_says_and_owes_nothing_to_the_size_d
     chosen = [f"recipe={recipe}", "data.path=images", "run.dir=run"]
     config = config_of(*chosen)
     assert config.loss.name == method and (config.data.size == 32) == (data == "cifar10")
+    # Otherwise one of them would follow model.weights or the user's bands, and the other would not.
+    assert (config.data.mean == DataConfig().mean) == (config.data.std == DataConfig().std)
     if model in VIT_SHAPES:  # A method's own default for the model must not win.
         backbone = meta_backbone(config)
         assert (backbone.feature_dim, len(backbone.units())) == VIT_SHAPES[model]
@@ -121,3 +123,13 @@ def test_dinov2_can_start_from_the_mask_token_of_its_weights(in_backbone):
     keys = ["model.weights=vit.pth", "model.heads=1", "data.size=32", f"loss.mask_token_in_backbone={in_backbone}"]
     method = build_method(config_of("loss=dinov2", *keys))
     assert method.mask_token.flatten().tolist() == (token[0] * in_backbone).tolist()
+
+
+@pytest.mark.parametrize("name", ["mask_token", "masked_embed", "patch_masking.masked_embed"])
+def test_ibot_starts_from_the_mask_token_of_its_weights(name):
+    """An adaptation freezes the token, so it could not be learned again."""
+    token = torch.arange(64.0)[None]
+    tensors = build_backbone(ViTConfig("vit_tiny", width=64, depth=1), 32).state_dict()
+    torch.save(tensors | {name: token}, "vit.pth")
+    method = build_method(config_of("loss=ibot", "model.weights=vit.pth", "model.heads=1", "data.size=32"))
+    assert method.mask_token.flatten().tolist() == token[0].tolist()
