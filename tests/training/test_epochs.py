@@ -18,7 +18,7 @@ from sslrun.evaluation.features import Encoder
 from sslrun.methods.parts.memory_bank import MemoryBank
 from sslrun.run_folder import RunFolder
 from sslrun.training.epochs import begin_epoch
-from tests.support.commands import SMALL, difference, metrics, saved_state, status_of, train
+from tests.support.commands import SMALL, difference, metrics, refused, saved_state, status_of, train
 from tests.support.images import write_classes
 from tests.support.methods import full, small
 from tests.support.objects import assert_same, config_of, started_learner, state_copy
@@ -86,6 +86,14 @@ def test_a_run_that_stops_at_an_epochs_end_continues_bit_for_bit(images, method)
     assert difference("broken", "whole") == 0 and metrics("broken", "train/loss") == metrics("whole", "train/loss")
     if method == "deepcluster_v2":
         assert not torch.equal(saved_state("whole")["model/centroids"], at_the_end["model/centroids"])
+
+
+@pytest.mark.slow
+def test_a_run_with_a_bank_is_not_told_to_accept_another_number_of_images(images):
+    common = [*images, "run.dir=run", *SMALL, *small("npid"), "train.steps=2"]
+    train(*common, "train.stop_at=1")
+    message = refused(*common, "data.fraction=0.5")
+    assert "(66 before, " in message and "a row for each image" in message and "accept_changes" not in message
 
 
 def signal_during_the_first_write():

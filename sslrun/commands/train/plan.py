@@ -19,6 +19,7 @@ from sslrun.data.datasets import NO_DATASETS, Datasets
 from sslrun.data.sampler import StepSampler
 from sslrun.data.splits import Splits
 from sslrun.errors import UserError
+from sslrun.methods.parts.memory_bank import BankConfig
 from sslrun.models.backbone import Backbone
 from sslrun.models.sync_batchnorm import batch_norms
 from sslrun.monitor.history import read_rows
@@ -205,6 +206,12 @@ def _check_changes(config: Config, previous: Manifest, identity: dict[str, Any],
         raise UserError(
             f"The run in {config.run.dir!r} was trained differently:{listed}\n"
             "A run cannot change its number of channels. Restore data.channels, or choose another run.dir."
+        )
+    if isinstance(config.loss, BankConfig) and previous["data"]["images"] != identity["data"]["images"]:
+        raise UserError(
+            f"The run in {config.run.dir!r} was trained differently:{listed}\n"
+            "Its memory bank has a row for each image. Restore the images, or choose another run.dir and give this "
+            "run as model.weights."
         )
     if not config.run.accept_changes:
         raise UserError(
