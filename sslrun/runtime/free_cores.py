@@ -1,7 +1,7 @@
 """Keeps a rank's threads to the cores that other processes leave free.
 
 The threads of a kernel spin while they wait for each other, some in oneDNN's own barriers, which no setting of OpenMP
-reaches. Once they have to take turns with other processes, two threads are ten times slower than one.
+reaches. Once they have to take turns with other processes, two threads can be many times slower than one.
 """
 
 import contextlib
