@@ -48,7 +48,8 @@ class Failure:
         if len(lines) > 1 and lines[0].endswith(" failed:"):
             # Below a traceback's indented lines stands the exception.
             last_frame = max(place for place, line in enumerate(lines[:-1]) if place == 0 or line.startswith(" "))
-            return lines[last_frame + 1]
+            kind, _, text = lines[last_frame + 1].partition(": ")
+            return text or kind
         return lines[0]
 
     def as_error(self) -> RunError:
