@@ -1,6 +1,7 @@
 """Lets `hydra.run.dir` and `hydra.sweep.dir` place the runs. Without them, Hydra gets no folder of its own."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -27,7 +28,8 @@ def place_run(config: DictConfig, hydra_node: Any) -> bool:
     section = _section(hydra_node)
     folder = os.path.normpath(hydra_node.runtime.get("output_dir") or hydra_node.run.dir)
     if _as_written(config.run)["dir"] != defaults_of(RunConfig)["dir"]:
-        if is_first_process() and not _lies_in(folder, str(config.run.dir)):
+        lies_in_the_run = Path(os.path.abspath(folder)).is_relative_to(os.path.abspath(str(config.run.dir)))
+        if is_first_process() and not lies_in_the_run:
             tell(f"warning: both run.dir and hydra.{section}.dir are set, and run.dir places the run.")
         return False
     if section == "sweep" and _as_written(hydra_node.sweep)["subdir"] == UNPLACED["sweep"]["subdir"]:
@@ -42,8 +44,3 @@ def _section(hydra_node: Any) -> str:
 
 def _as_written(node: DictConfig) -> Any:
     return OmegaConf.to_container(node, resolve=False)
-
-
-def _lies_in(path: str, folder: str) -> bool:
-    folder = os.path.abspath(folder)
-    return os.path.commonpath([os.path.abspath(path), folder]) == folder
