@@ -48,7 +48,7 @@ class Table:
         self._resolve = functools.lru_cache(2**16)(finder.resolve)
         self._file = TextFile(place.path, place.key, place.config.encoding)
         self._reader: RowReader | json_rows.JsonRows
-        if place.path.lower().endswith(json_rows.ENDINGS):
+        if json_rows.is_json(self._file):
             self._reader = json_rows.JsonRows(self._file)
         else:
             self._reader = RowReader(self._file, finder.resolve)

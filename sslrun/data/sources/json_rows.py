@@ -3,16 +3,20 @@
 import itertools
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sslrun.data.index import paths
 from sslrun.data.sources.list_columns import LABEL_HEADERS, headed
 from sslrun.data.sources.text_file import Row, TextFile, head_of
 from sslrun.errors import UserError, brief
 
-ENDINGS = (".json", ".jsonl", ".ndjson")
+_ENDINGS = (".json", ".jsonl", ".ndjson")
+_JSON_START = re.compile(rb'[\s\0\xbb\xbf\xef\xfe\xff]*[\[{"]')
+"""The first bracket or quote may follow a byte order mark, and in UTF-16 or UTF-32 also zeros."""
 LARGEST_DOCUMENT = 2**31
 """A document is parsed whole, and JSON Lines one line at a time."""
 _FIRST_RECORDS = 200
@@ -21,6 +25,11 @@ _BULKY_FIELDS = ("segmentation", "keypoints")
 
 Record = tuple[int, Any]
 """A record has the number of its line, or its place in a document."""
+
+
+def is_json(file: TextFile) -> bool:
+    """Return whether a list is JSON. Its name does not settle that, because a text list may have any name."""
+    return file.path.lower().endswith(_ENDINGS) and _JSON_START.match(paths.start_of(file.path)) is not None
 
 
 class JsonRows:

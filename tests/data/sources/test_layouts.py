@@ -375,3 +375,14 @@ def test_every_dropped_format_is_counted():
         write_tar(f"shards/{name}", {"2.png": b""}, "w:gz")
     (warning,) = opened(name="shards", path="shards").warnings
     assert "1 compressed tar files, such as '2.tgz'" in warning
+
+
+@pytest.mark.parametrize("name", ["list.json", "list.jsonl"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text", ["a.png cat\n", 'path,label\n"a.png",cat\n', '\n {"path": "a.png", "label": "cat"}' * 2]
+)
+def test_a_list_that_is_named_as_json_may_be_text(name, encoding, text):
+    write_images("a.png")
+    Path(name).write_text(text, encoding)
+    assert labels_by_file(opened(name="filelist", path=name).train) == {"a.png": ["cat"]}

@@ -55,7 +55,7 @@ def test_a_long_cell_is_read_up_to_the_limit_and_then_refused_by_its_line(row):
         ("a.jsonl", '"a.png"\n"b\\ud800.png"', "line 2 .* no valid text"),
         ("a.jsonl", '"a.png"\n\n{"file_name": }', "line 3 .* not valid JSON"),
         ("a.jsonl", "[" * 100_000, "line 1 .* too deep"),
-        ("a.jsonl", "7", "line 1 .* no JSON object"),
+        ("a.jsonl", '"a.png"\n7', "line 2 .* no JSON object"),
         ("a.json", "[" * 100_000, "cannot be read as JSON"),
         ("a.json", '{"set": {"train": []}}', "use data=catalog"),
         ("a.json", '{"images": [{"id": 1}]}', "lacks or misuses 'file_name'"),
