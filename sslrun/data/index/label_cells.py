@@ -11,6 +11,8 @@ _NUMBERS = re.compile(r"-?\d+(?:\.0?)?(?:[ ;]+-?\d+(?:\.0?)?)+")
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s'"][^,]*)""")
 _LIST = re.compile(r"""\[(?:[^\[\]]*|\s*["'].*)\]""", re.DOTALL)
 """Only items in quotes may hold brackets, so `[left] hand [raised]` is a name."""
+_NAME_IN_BRACKETS = re.compile(r"""\[\s*(?!true\W|false\W|null\W)[^\W\d][^\[\],'"]*\]""")
+"""A cell such as `[unknown]` is a name where the column has plain names and no lists. Elsewhere it is a list of one."""
 _WORDS_IN_A_BOX = 5
 _OTHER_SEPARATORS = {";": "';'", ",": "','", " ": "space"}
 """These are also common inside names, so they divide a cell only on request. The values are as they are typed."""
@@ -37,13 +39,26 @@ class CellReader:
         self._may_be_one_hot = not has_boxes
         self._marks_in_a_cell = 0
         self._has_zeros = False
+        self._has_plain_cells = False
+        self._has_lists = False
+        self._without_brackets: dict[str, str] = {}
 
     def add(self, cell: str) -> None:
         """Add an image with the labels in this cell."""
         if cell.isalnum() or self._separator == "none":
+            self._has_plain_cells = True
             self.add_list([cell])
+            return
+        cell = cell.strip()
+        if _NAME_IN_BRACKETS.fullmatch(cell):
+            self._without_brackets[cell] = cell[1:-1].strip()
+            self.add_names([cell])
+        elif _LIST.fullmatch(cell):
+            self._has_lists = True
+            self.add_list(_items(cell))
         else:
-            self.add_list(self._divided(cell.strip()))
+            self._has_plain_cells |= bool(cell)
+            self.add_list(self._divided(cell))
 
     def add_list(self, texts: list[str]) -> None:
         """Add an image with these texts, which are labels or one-hot marks."""
@@ -75,6 +90,8 @@ class CellReader:
 
     def labels(self) -> Labels:
         """Return the labels after the last image. Where no mark is 0, as in CelebA, -1 takes its place."""
+        if self._has_lists or not self._has_plain_cells:
+            self._as_names.rename(self._without_brackets)
         if not (self._may_be_one_hot and self._marks_in_a_cell):
             return self._as_names
         if not self._has_zeros:
@@ -103,8 +120,6 @@ class CellReader:
         return []
 
     def _divided(self, cell: str) -> list[str]:
-        if _LIST.fullmatch(cell):
-            return _items(cell)
         if self._separator == "space":
             return cell.split()
         if self._separator:

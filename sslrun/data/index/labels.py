@@ -24,6 +24,7 @@ class Labels:
 
     def __init__(self) -> None:
         self._codes: dict[str, int] = {}
+        self._new_texts: dict[str, str] = {}
         self._count = 0
         self._given = _Pairs()
         self._ignored = _Pairs()
@@ -47,12 +48,16 @@ class Labels:
         for pairs in (self._given, self._ignored):
             pairs.images[:] = image_of_row[pairs.images]
 
+    def rename(self, new_texts: dict[str, str]) -> None:
+        """Read each of these texts as its new one."""
+        self._new_texts = new_texts
+
     def forget_ignored(self) -> None:
         self._ignored = _Pairs()
 
     def by_name(self, min_classes: int = 1) -> Labelling:
         """Number the classes in sorted order. Fewer than `min_classes` count as none."""
-        texts = [canonical(text) for text in self._codes]
+        texts = [canonical(text) for text in self._texts()]
         classes = sorted(set(texts) - {""})
         if len(classes) < min_classes:
             classes = []
@@ -60,11 +65,11 @@ class Labels:
 
     def by_list(self, classes: list[str]) -> Labelling:
         """Number these classes in their order. Any other text is no label."""
-        return self._numbered(list(self._codes), classes)
+        return self._numbered(self._texts(), classes)
 
     def by_value(self) -> Labelling:
         """Do as `by_name` does, except that whole numbers are sorted as numbers and negative ones mean no label."""
-        texts = [canonical(text.strip()) for text in self._codes]
+        texts = [canonical(text.strip()) for text in self._texts()]
         texts = ["" if is_missing(text) else text for text in texts]
         numbers = {text: whole_number(text) for text in texts if text and text.lower() not in _MISSING_NUMBER}
         if None in numbers.values():
@@ -74,6 +79,10 @@ class Labels:
         if used and len(used) <= used[-1] < _LARGEST_KEPT:
             return labelling._replace(label_values=np.array(used, np.int64))
         return labelling
+
+    def _texts(self) -> list[str]:
+        """Return the text of each code."""
+        return [self._new_texts.get(text, text) for text in self._codes]
 
     def _code(self, text: str) -> int:
         return self._codes.setdefault(text, len(self._codes))

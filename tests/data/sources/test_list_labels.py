@@ -133,6 +133,19 @@ def test_a_name_with_brackets_stays_whole():
     assert labels_by_file(source) == {"0.png": ["[left] hand [raised]"], "1.png": ["hand [left]"]}
 
 
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["cat", "[cat]", "[no idea]"], [["cat"], ["[cat]"], ["[no idea]"]]),
+        (["cat", "[cat]", "[cat, dog]"], [["cat"], ["cat"], ["cat", "dog"]]),
+        (["[cat]", "[dog]", ""], [["cat"], ["dog"], []]),
+    ],
+)
+def test_a_bare_name_in_brackets_keeps_them_only_among_plain_names(cells, labels):
+    source = listed(list(zip(NAMES, cells, strict=False))).train
+    assert list(labels_by_file(source).values()) == labels
+
+
 @pytest.mark.parametrize("separator", [" ", ";", ", "])
 def test_other_separators_get_their_key(separator):
     truth = {"0.png": ["rust", "scab"], "1.png": ["scab"], "2.png": ["rust"]}
