@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from sslrun.data.loading.unreadable import Skip
+from sslrun.data.masks.values import read_mask
 from sslrun.data.source import Source, UnreadableImage, values_of
 from sslrun.runtime.atomic_files import write_atomically
 
@@ -38,6 +40,8 @@ class Miss(NamedTuple):
     """The step of the newest checkpoint at the time, or 0 if there was none."""
     listed: int
     """How many rows skipped.tsv had before."""
+    mask: str = ""
+    """If the image was read with a mask, this is its path, and both have to be back."""
 
 
 class Outage(Exception):
@@ -68,7 +72,10 @@ class MissingImages:
                         self._misses.append(miss)
 
     def _is_possible(self, miss: Miss) -> bool:
-        if not all(type(value) is int and value >= 0 for value in miss) or miss.source >= len(self._sources):
+        *numbers, mask = miss
+        if not (all(type(number) is int and number >= 0 for number in numbers) and isinstance(mask, str)):
+            return False
+        if miss.source >= len(self._sources):
             return False
         source = self._sources[miss.source]
         if source is None or miss.image >= len(source):
@@ -80,10 +87,11 @@ class MissingImages:
         """Return the last step that no watched miss has affected, or None if there is no such miss."""
         return min((miss.clean_step for miss in self._misses), default=None)
 
-    def miss_of(self, source: int, image: int, clean_step: int, saved_step: int, listed: int) -> Miss:
-        images = self._sources[source]
+    def miss_of(self, skip: Skip, clean_step: int, saved_step: int, listed: int) -> Miss:
+        images = self._sources[skip.source]
         assert images is not None
-        return Miss(source, image, _name_checksum(images, image), clean_step, saved_step, listed)
+        checksum = _name_checksum(images, skip.image)
+        return Miss(skip.source, skip.image, checksum, clean_step, saved_step, listed, skip.mask)
 
     def add(self, misses: list[Miss]) -> None:
         if misses:
@@ -100,6 +108,8 @@ class MissingImages:
             with contextlib.suppress(UnreadableImage):
                 values_of(source.open(miss.image), (0, 0, 1, 1))
                 source.content(miss.image)  # Of a large file, only the start has been read so far.
+                if miss.mask:
+                    read_mask(miss.mask)
                 return miss
             if time.monotonic() > deadline:
                 break

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sslrun.checkpoint.manifest import Manifest
 from sslrun.checkpoint.tensors import TensorReader
+from sslrun.data.loading.unreadable import Skip
 from sslrun.diagnostics.background_signs import BackgroundSigns
 from sslrun.diagnostics.collapse_alarm import DIMENSIONS, IMAGES, CollapseAlarm
 from sslrun.diagnostics.feature_sample import FeatureSampler
@@ -164,9 +165,16 @@ class Diagnostics:
         patches = None
         if self.patch_sampler:
             patches = self.patch_sampler()
+        between_batches()  # An image that the last batch lacked must be on record before any score is.
         if patches is not None and comm.rank() == 0:
             findings.results[_COLOURS] = self._show_patches(patches, progress.step)
         return comm.json_from_first_rank(lambda: self._report(progress, findings, sample))
+
+    def take_missing_pairs(self) -> list[Skip]:
+        """Return the images that `val/miou` has found missing, or without their masks, since the last call."""
+        if self.mask_scorer is None:
+            return []
+        return self.mask_scorer.validator.take_missing()
 
     def _show_patches(self, patches: PatchSample, step: int) -> ImageResults:
         """Show the colours of step 0 above those of now, and return the latter."""

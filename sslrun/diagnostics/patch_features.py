@@ -36,7 +36,7 @@ class MaskScorer:
     """Measures `val/miou` through the engine."""
 
     def __init__(self, validator: MaskValidator, config: EvalConfig, engine: Engine, workers: int) -> None:
-        self._validator = validator
+        self.validator = validator
         self._engine = engine
         self._workers = workers
         train = validator.masked.train
@@ -48,7 +48,7 @@ class MaskScorer:
 
     def __call__(self, between_batches: BetweenBatches) -> Findings:
         with self._engine.evaluation():
-            counts = self._validator(self._last_map, self._engine.precision, self._workers, between_batches)
+            counts = self.validator(self._last_map, self._engine.precision, self._workers, between_batches)
         if counts is None:
             return Findings()
         miou = counts.miou()

@@ -24,29 +24,28 @@ class OutageWatch:
 
     def collect(self, clean_step: int, saved_step: int) -> UserError | None:
         """Record the unreadable images of all ranks, and past their limit return the error to end the run with."""
-
-        def as_misses(skips: list[Skip]) -> list[Miss]:
-            listed = len(self._skipped.listed)
-            return [
-                self._missing.miss_of(skip.source, skip.image, clean_step, saved_step, listed)
-                for skip in skips[:_WATCHED_AT_ONCE]
-            ]
-
-        def shows_an_outage(skip: Skip) -> bool:
-            return skip.is_missing and not self._missing.are_expected
-
-        def note(skips: list[Skip]) -> None:
-            if comm.rank() == 0:
-                self._missing.add(as_misses([skip for skip in skips if shows_an_outage(skip)]))
-                self._damaged += as_misses([skip for skip in skips if not shows_an_outage(skip)])
-
         self._damaged = [miss for miss in self._damaged if miss.saved_step == saved_step]
-        error = self._skipped.collect(note)
+        error = self._skipped.collect(lambda skips: self.note(skips, clean_step, saved_step))
         if error:
             # Failing storage may also give empty or cut files.
             self._missing.add(self._damaged)
         self._checkpoints.clean_step = self._missing.clean_step
         return error
+
+    def note(self, skips: list[Skip], clean_step: int, saved_step: int) -> None:
+        """Record unreadable images that rank 0 knows of."""
+
+        def as_misses(skips: list[Skip]) -> list[Miss]:
+            listed = len(self._skipped.listed)
+            return [self._missing.miss_of(skip, clean_step, saved_step, listed) for skip in skips[:_WATCHED_AT_ONCE]]
+
+        def shows_an_outage(skip: Skip) -> bool:
+            return skip.is_missing and not self._missing.are_expected
+
+        if comm.rank() == 0:
+            self._missing.add(as_misses([skip for skip in skips if shows_an_outage(skip)]))
+            self._damaged += as_misses([skip for skip in skips if not shows_an_outage(skip)])
+            self._checkpoints.clean_step = self._missing.clean_step
 
     def look(self, progress: Progress) -> None:
         """Raise `Outage` if a missing image is back, and stop watching those that have stayed away for long."""

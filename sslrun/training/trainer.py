@@ -215,10 +215,14 @@ class Trainer:
             return
         with self._speed.paused():
             self._catch_up()
-            figures = self.diagnostics.validate(self.progress, between_batches=self._agree)
+            figures = self.diagnostics.validate(self.progress, between_batches=self._between_validation_batches)
         self._keep_if_best(figures)
         self._stop_if_worse()
         self._agree(may_stop=self.progress.step < self.progress.total_steps)
+
+    def _between_validation_batches(self) -> None:
+        self._outages.note(self.diagnostics.take_missing_pairs(), self.progress.step, self.saved_step)
+        self._agree()
 
     def _keep_if_best(self, figures: dict[str, float]) -> None:
         score = self.best_rule.score(self.progress.step, figures)

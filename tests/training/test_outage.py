@@ -3,16 +3,20 @@
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
 from sslrun.checkpoint.outage import Miss, MissingImages
+from sslrun.diagnostics.diagnostics import Diagnostics
+from sslrun.diagnostics.feature_sample import FeatureSampler
 from sslrun.runtime import comm
 from sslrun.training.learner import Learner
 from sslrun.training.trainer import Trainer
 from tests.support.commands import TINY, checkpoints, difference, metrics, refused, status_of, train
 from tests.support.images import write_classes
+from tests.support.masks import write_scenes
 
 KEYS = [
     *("data=folder", "data.path=train", "data.val_path=val", "data.cache_mb=0", "data.workers=0", *TINY),
@@ -118,6 +122,53 @@ def test_several_ranks_go_back_together(engine):
     output = train(*keys, "run.dir=run", before=during_steps({2: take_away(), 8: bring_back()}))
     assert "goes back to step" in output
     assert_like(Path("whole"))
+
+
+@pytest.mark.parametrize(
+    ("lost", "ranks"),
+    [
+        ("scenes/val/masks/001.png", 1),
+        pytest.param("scenes/train/masks/003.png", 2, marks=pytest.mark.full),
+        pytest.param("scenes/val/masks", 2, marks=pytest.mark.full),
+    ],
+)
+def test_a_score_that_lacked_masks_is_measured_again(lost, ranks):
+    keys = [*KEYS, *write_scenes("scenes", train=24), "checkpoint.best=val/miou", f"distributed.nproc={ranks}"]
+    train(*keys, "run.dir=whole")
+    output = train(*keys, "run.dir=run", before=during_steps({4: take_away(lost), 7: bring_back(lost)}))
+    assert "val/miou leaves out" in output and "goes back to step 6" in output
+    assert len(metrics("run", "val/miou")) == 5 and metrics("run", "val/miou") == metrics("whole", "val/miou")
+    assert difference("run", Path("whole")) == 0 and entries("run") == entries("whole")
+
+
+def test_an_image_that_goes_missing_at_the_end_of_a_validation_is_noted_before_its_scores(unbroken):
+    def lose_images_late_and_die_after_the_report():
+        measure = FeatureSampler.__call__
+        report = Diagnostics._report
+
+        def measure_without_images(self, between_batches):
+            if Path("done5").exists():
+                take_away("val/cat")()  # These are the last batch.
+            return measure(self, between_batches)
+
+        def report_and_die(self, progress, *findings):
+            figures = report(self, progress, *findings)
+            if progress.step == 6:
+                self.monitor.flush()
+                while not Path("run/checkpoints/step-00000006").exists():
+                    time.sleep(0.01)
+                os.killpg(0, signal.SIGKILL)
+            return figures
+
+        during_steps({5: lambda: None})()
+        FeatureSampler.__call__ = measure_without_images
+        Diagnostics._report = report_and_die
+
+    train(*TOLERANT, "run.dir=run", before=lose_images_late_and_die_after_the_report, status=-signal.SIGKILL)
+    bring_back("val/cat")()
+    train(*TOLERANT, "run.dir=run")
+    assert metrics("run", "health/rankme") == metrics(unbroken, "health/rankme")
+    assert_like(unbroken)
 
 
 def test_a_deleted_file_costs_no_steps_and_leaves_no_further_checkpoint():

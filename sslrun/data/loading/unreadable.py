@@ -28,7 +28,7 @@ def too_many_unreadable(source: Source, unreadable: dict[int, str], max_fraction
         return None
     examples = "".join(f"\n  {source.name(index)!r}: {unreadable[index]}" for index in sorted(unreadable)[:3])
     cure = "Repair or remove them, or raise the limit."
-    if all(map(_is_of_the_file_system, unreadable.values())):
+    if all(map(is_of_the_file_system, unreadable.values())):
         cure += " If their storage is away, run the same command when it is back."
     return UserError(
         f"At least {len(unreadable)} of {len(source)} images are unreadable, more than "
@@ -36,7 +36,7 @@ def too_many_unreadable(source: Source, unreadable: dict[int, str], max_fraction
     )
 
 
-def _is_of_the_file_system(reason: str) -> bool:
+def is_of_the_file_system(reason: str) -> bool:
     """Return whether the reason is an error of the system, in its own words or as a user's Dataset has raised it."""
     return reason in _SYSTEM_ERRORS or reason.startswith("[Errno ")
 
@@ -90,6 +90,8 @@ class Skip(NamedTuple):
     image: int
     is_missing: bool
     """The file system gave an error in place of the file, as it does during an outage."""
+    mask: str = ""
+    """If the image was read with a mask, this is its path, and either file may be the unreadable one."""
 
 
 class SkippedImages:
@@ -121,7 +123,7 @@ class SkippedImages:
             gathered = comm.gather_items(list(loader.skipped.items()))
             loader.skipped.clear()
             new = {index: reason for index, reason in gathered if index not in met}
-            note([Skip(place, index, _is_of_the_file_system(reason)) for index, reason in new.items()])
+            note([Skip(place, index, is_of_the_file_system(reason)) for index, reason in new.items()])
             met.update(new)
             for index, reason in new.items():
                 self._list(loader.source.name(index), reason)

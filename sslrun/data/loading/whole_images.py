@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils.data import Dataset
 
 from sslrun.data.images.pixel_format import PixelFormat
+from sslrun.data.loading.unreadable import is_of_the_file_system
 from sslrun.data.loading.workers import in_workers
 from sslrun.data.masks.pairs import MaskedImages, Pair
 from sslrun.data.masks.values import read_mask
@@ -47,6 +48,8 @@ class WholeBatch:
     masks: list[np.ndarray] = field(default_factory=list)
     """Each mask holds `MaskClasses.numbers`, at the image's original size."""
     skipped: dict[str, str] = field(default_factory=dict)
+    missing: list[int] = field(default_factory=list)
+    """These are the places of the skipped pairs for which the file system gave an error, as in an outage."""
 
 
 def batches_by_shape(pairs: Sequence[Pair], sizing: Sizing, batch_size: int) -> list[list[int]]:
@@ -83,6 +86,8 @@ class _Batches(Dataset):
                 mask = self._mask(pair, pixels.shape[:2])
             except UnreadableImage as error:
                 batch.skipped[self.images.source.name(pair.image)] = str(error)
+                if is_of_the_file_system(str(error.__cause__ or error)):
+                    batch.missing.append(place)
                 continue
             batch.places.append(place)
             batch.pixels.append(_resized(pixels, self.sizing.of(pair.height, pair.width)))
@@ -94,7 +99,7 @@ class _Batches(Dataset):
         try:
             numbers = self.images.classes.numbers(read_mask(pair.mask).values)
         except UnreadableImage as error:
-            raise UnreadableImage(f"its mask {pair.mask!r} has become unreadable: {error}") from None
+            raise UnreadableImage(f"its mask {pair.mask!r} has become unreadable: {error}") from error
         if numbers.shape != shape or numbers.min() < 0:
             raise UnreadableImage(f"it or its mask {pair.mask!r} has changed since it was checked")
         return numbers

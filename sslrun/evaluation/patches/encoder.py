@@ -52,6 +52,8 @@ class MapEncoder:
     workers: int
     skipped: dict[str, str] = field(default_factory=dict)
     """This maps the name of each image that any rank left out to the reason."""
+    missing: list[tuple[MaskedImages, int]] = field(default_factory=list)
+    """Of those, these have met an error of the file system. Each is a set of images and a place among its pairs."""
     width: int = 0
     """A patch has this many features, which is known after the first batch."""
 
@@ -63,11 +65,13 @@ class MapEncoder:
         own = batches[comm.rank() :: comm.world_size()]
         loaded = load_whole(images, self.sizing, own, self.workers, augmenter.pixel_format)
         skipped: dict[str, str] = {}
+        missing: list[int] = []
         try:
             for number in range(rounds):
                 advance(number / rounds)
                 batch = next(loaded, WholeBatch())
                 skipped |= batch.skipped
+                missing += batch.missing
                 encoded = list(self._encode(batch, augmenter))
                 not_finite = [image.place for image in encoded if not image.patches.isfinite().all()]
                 (place,) = comm.largest(max(not_finite, default=-1))
@@ -78,6 +82,7 @@ class MapEncoder:
         finally:
             del loaded  # This ends the workers, which a traceback would keep alive.
         self.skipped |= dict(sorted(comm.gather_items(list(skipped.items()))))
+        self.missing += [(images, place) for place in sorted(comm.gather_items(missing))]
 
     def _encode(self, batch: WholeBatch, augmenter: Augmenter) -> Iterator[EncodedImage]:
         device = self.precision.device

@@ -4,6 +4,7 @@ import logging
 
 from sslrun.data.config import DataConfig
 from sslrun.data.loading.mask_survey import open_masks
+from sslrun.data.loading.unreadable import Skip
 from sslrun.data.splits import Splits
 from sslrun.evaluation.batches import BetweenBatches
 from sslrun.evaluation.config import EvalConfig
@@ -37,6 +38,7 @@ class MaskValidator:
         self.masked = open_masks(splits, data, config.ignore_index, bank_images, config.mask_images, seed)
         self.warnings = self.masked.warnings
         self._reported: set[str] = set()
+        self._missing: list[Skip] = []
 
     def __call__(
         self, last_map: LastMap, precision: Precision, workers: int, between_batches: BetweenBatches
@@ -59,9 +61,18 @@ class MaskValidator:
             return None
         finally:
             self._report(self.masked.skipped | encoder.skipped)
+            for images, place in encoder.missing:
+                pair = images.pairs[place]
+                self._missing.append(Skip(int(images is self.masked.val), pair.image, True, pair.mask))
         if not counts.confusion.any():
             return None
         return counts
+
+    def take_missing(self) -> list[Skip]:
+        """Return the images that were missing, or whose masks were, since the last call."""
+        missing = self._missing
+        self._missing = []
+        return missing
 
     def _report(self, skipped: dict[str, str]) -> None:
         new = sorted(skipped.keys() - self._reported)
