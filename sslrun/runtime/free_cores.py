@@ -1,6 +1,6 @@
 """Keeps a rank's threads to the cores that other processes leave free.
 
-The threads of a kernel spin while they wait for each other, some in oneDNN's own barriers, which no setting of OpenMP
+The threads of a bf16 convolution wait for each other by spinning in oneDNN's own barriers, which no setting of OpenMP
 reaches. Once they have to take turns with other processes, two threads can be many times slower than one.
 """
 
@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from sslrun.runtime import comm
+from sslrun.runtime.precision import Precision
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +66,12 @@ class ThreadCount:
         """Give all threads back, or a later training in this process would take the lowered number for the most."""
         if self._follows:
             torch.set_num_threads(self._most)
+
+
+def gains_from_fewer_threads(precision: Precision) -> bool:
+    """Return whether this rank should give up threads on busy cores. In fp32 it is faster with all of them."""
+    # Ranks that changed their threads apart would round replicated state differently.
+    return precision.device.type == "cpu" and precision.name == "bf16" and comm.world_size() == 1
 
 
 def threads_beside(loads: tuple[float, ...], threads: int, cores: int) -> int:

@@ -24,7 +24,7 @@ from sslrun.monitor.monitor import SilentMonitor
 from sslrun.monitor.profiler import Tracer
 from sslrun.monitor.speed import Speedometer
 from sslrun.runtime import comm
-from sslrun.runtime.free_cores import ThreadCount
+from sslrun.runtime.free_cores import ThreadCount, gains_from_fewer_threads
 from sslrun.runtime.hardware import peak_memory_bytes
 from sslrun.runtime.processes import control
 from sslrun.runtime.rank_sync import agree_later, agree_now
@@ -115,11 +115,9 @@ class Trainer:
         first = self.progress.step
         total = self.progress.total_steps
         steps = range(first, min(total, self.config.stop_at or total))
-        device = self.learner.engine.precision.device
-        tracer = Tracer(self.traces, self.config.profile, steps, device)
-        # Ranks that changed their threads apart would round replicated state differently.
-        is_alone_on_a_cpu = device.type == "cpu" and comm.world_size() == 1
-        threads = ThreadCount(may_change=is_alone_on_a_cpu and not self.config.deterministic)
+        precision = self.learner.engine.precision
+        tracer = Tracer(self.traces, self.config.profile, steps, precision.device)
+        threads = ThreadCount(may_change=gains_from_fewer_threads(precision) and not self.config.deterministic)
         batches = self.loader.augmented(self.sampler, steps, replace=True, total_steps=total)
         with contextlib.closing(batches), contextlib.closing(tracer), contextlib.closing(threads):
             for step in steps:

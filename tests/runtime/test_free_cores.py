@@ -10,6 +10,7 @@ import torch
 
 from sslrun.runtime import free_cores
 from sslrun.runtime.free_cores import ThreadCount, threads_beside
+from tests.support.commands import TINY, train
 
 
 @pytest.mark.parametrize(
@@ -54,3 +55,16 @@ def test_busy_processes_lower_the_threads_unless_the_user_has_fixed_them(busy_co
     with caplog.at_level(logging.WARNING), contextlib.closing(ThreadCount(may_change=True)) as following:
         assert threads_after_two_windows(following) == 1
     assert "fewer threads" in caplog.text and torch.get_num_threads() == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize(("precision", "falls_back"), [("bf16", True), ("fp32", False)])
+def test_only_a_training_in_bf16_gives_up_threads(images, precision, falls_back):
+    def as_if_on_busy_cores():
+        del os.environ["OMP_NUM_THREADS"]
+        free_cores._WINDOW_S = 0
+        free_cores._reading = lambda: free_cores._Reading(time.monotonic(), others_s=1000 * time.monotonic())
+
+    keys = [*images, *TINY, "train.steps=3", "eval.every_steps=0", f"train.precision={precision}", "run.dir=run"]
+    assert ("fewer threads" in train(*keys, before=as_if_on_busy_cores)) == falls_back

@@ -44,6 +44,14 @@ def beside_others(*overrides: str) -> float:
         return images_per_s(*overrides)
 
 
+def beside_others_on_one_thread() -> float:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    try:
+        return beside_others()
+    finally:
+        del os.environ["OMP_NUM_THREADS"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -53,7 +61,8 @@ def main() -> None:
     contenders = {
         "free": images_per_s,
         "busy": beside_others,
-        "busy, with `train.deterministic=true`": lambda: beside_others("train.deterministic=true"),
+        "busy, all threads": lambda: beside_others("train.deterministic=true"),
+        "busy, one thread": beside_others_on_one_thread,
     }
     rates = alternate(contenders, options.rounds)
     rows = [[name, spread(rate), ratios(rate, rates["free"])] for name, rate in rates.items()]
