@@ -246,3 +246,12 @@ def test_masks_are_not_taken_for_images_in_silence():
         write_zip(f"two/{name}.zip", ["1.png"])
     assert any("data.exclude=masks" in warning for warning in zipped("two").warnings)
     assert len(zipped("two", exclude="masks").train) == 1
+
+
+@pytest.mark.parametrize(
+    ("other", "warns"), [("tiny/val/val_annotations.txt", True), ("tiny/words.txt", False), ("tiny/train/a.txt", False)]
+)
+def test_a_table_of_the_validation_labels_is_pointed_out(other, warns):
+    names = ["tiny/train/ant/images/0.png", "tiny/train/bee/images/1.png", "tiny/val/images/2.png"]
+    write_zip(ARCHIVE, {name: png(seed) for seed, name in enumerate(names)} | {other: b"2.png\tant\n"})
+    assert any("unpack the archive" in warning for warning in zipped().warnings) == warns

@@ -46,6 +46,8 @@ class ZipContents:
         """Each image's name is its path inside its archive."""
         self.others: Counter[str] = Counter()
         """This counts the files that are no images, by their extension."""
+        self.folders_with_text: set[str] = set()
+        """These folders hold a .txt file. Each ends in a slash."""
 
     @property
     def members(self) -> np.ndarray:
@@ -89,7 +91,10 @@ class ZipContents:
             elif self._sieve.admits(name, functools.partial(_start_of, file, entry)):
                 yield name, entry
             else:
-                self.others[posixpath.splitext(name)[1].lower()] += 1
+                extension = posixpath.splitext(name)[1].lower()
+                self.others[extension] += 1
+                if extension == ".txt":
+                    self.folders_with_text.add(f"{posixpath.dirname(name)}/")
 
 
 def _start_of(file: BinaryIO, entry: Entry) -> bytes:

@@ -43,10 +43,10 @@ def index_zip(place: Place, archives: list[str], watched: list[str]) -> Index:
     members = contents.members[rows]
     names = [contents.names[row] for row in rows]
     index = _with_classes(names, archives, members["shard"], folder, place)
-    if place.reads_labels and not index.classes and any(contents.others[extension] for extension in _TABLES):
+    if place.reads_labels and _may_have_a_table(index, contents, folder):
         warnings.append(
             f"{place.key}: the images have no labels, since a table inside an archive is not read. "
-            "To use its labels, unpack the archive and use data=filelist."
+            "To use its labels, unpack the archive. sslrun check on the folder then gives the keys to type."
         )
     index.names = Names.of(f"{archives[shard]}/{name}" for shard, name in zip(members["shard"], names, strict=True))
     index.container = "zip"
@@ -54,6 +54,13 @@ def index_zip(place: Place, archives: list[str], watched: list[str]) -> Index:
     index.members = members
     index.warnings += warnings + contents.warnings()
     return index
+
+
+def _may_have_a_table(index: Index, contents: ZipContents, folder: str) -> bool:
+    """Return whether images without classes lie beside a table. Tiny ImageNet's is val/val_annotations.txt."""
+    if len(index.classes) < 2 and folder in contents.folders_with_text:
+        return True
+    return not index.classes and any(contents.others[extension] for extension in _TABLES)
 
 
 def _stem(archive: str) -> str:
