@@ -18,6 +18,8 @@ from sslrun.data.source import Bands, Region, UnreadableImage, Window, cut
 from sslrun.runtime.shortages import is_the_machines_fault
 
 _LOST_JPEG_DATA = ("premature end", "bad huffman code", "instead of rst")
+_AT_ODDS = "its pixels do not agree with its header"
+"""One library may read the header and another the pixels, and each makes its own sense of a damaged file."""
 _HUGE_FILE = 2**30
 
 
@@ -71,12 +73,15 @@ class EncodedImage:
     def pixels(self, reduction: int = 1) -> np.ndarray:
         with blaming_the_file():
             try:
-                return self._decode(reduction)
+                pixels = self._decode(reduction)
             except _NoEndMarker:
                 mended = with_end_marker(whole(self._stored))
                 if mended is None:
                     raise
-                return EncodedImage(mended)._decode(reduction)
+                pixels = EncodedImage(mended)._decode(reduction)
+        if reduction == 1 and pixels.shape != (*self.shape, 3):
+            raise UnreadableImage(_AT_ODDS)
+        return pixels
 
     def values(self, box: Region | None = None, window: Window = None) -> np.ndarray:
         header = self._header
@@ -87,7 +92,10 @@ class EncodedImage:
             stored_box = _as_stored(box or (0, 0, *self.shape), self.shape, header.orientation)
             _, _, height, width = stored_box if header.raster.reads_boxes else header.raster.whole_box
             require_within_limit(height, width, bands.count)
-            return _upright(header.raster.values(stored_box, window), header.orientation)
+            values = _upright(header.raster.values(stored_box, window), header.orientation)
+        if values.shape[2:] != (bands.count,):
+            raise UnreadableImage(_AT_ODDS)
+        return values
 
     def _decode(self, reduction: int) -> np.ndarray:
         width, height = self._header.size

@@ -22,6 +22,8 @@ from sslrun.data.images.tiff_values import Page, declared_nodata, layout_of, pag
 from sslrun.data.source import Bands, Region, Window, cut
 
 _COLORS: dict[int, int] = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
+_MOST_SAMPLES = 2**16 - 1
+"""The format counts a pixel's samples in 16 bits, but tifffile takes any number."""
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _UNKNOWN_TO_PILLOW = (COMPRESSION.LERC, COMPRESSION.WEBP, COMPRESSION.PNG, COMPRESSION.JPEG2000, COMPRESSION.JPEGXL)
 
@@ -36,6 +38,8 @@ class Tiff(Raster):
         if not self._tiff.pages:
             raise ValueError("the TIFF file is cut short or has no image")
         page = self._tiff.pages.first
+        if page.samplesperpixel not in range(_MOST_SAMPLES + 1):
+            raise ValueError(f"its header is damaged, and gives {page.samplesperpixel!r:.20} samples a pixel")
         self._page = page
         self._bits = used_bits(page)
         self.size = (page.imagewidth, page.imagelength)

@@ -64,6 +64,8 @@ def _from_segments(stored: Stored, page: Page, box: Region) -> np.ndarray:
     top, left, height, width = box
     tall = layout.tilelength if layout.is_tiled else layout.rowsperstrip
     wide = layout.tilewidth if layout.is_tiled else all_columns
+    if not all(isinstance(side, int) and side > 0 for side in (tall, wide)):
+        raise ValueError(f"its header is damaged, and gives strips or tiles of {wide!r:.20} x {tall!r:.20}")
     require_within_limit(tall, wide, samples)
     down = math.ceil(all_rows / tall)
     across = math.ceil(all_columns / wide)
