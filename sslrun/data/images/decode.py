@@ -88,12 +88,13 @@ class EncodedImage:
         bands = self.bands
         if header.raster is None or header.raster.is_only_pixels:
             return cut(self.pixels(), box)[..., : bands.count]
+        box = box or (0, 0, *self.shape)
         with blaming_the_file():
-            stored_box = _as_stored(box or (0, 0, *self.shape), self.shape, header.orientation)
+            stored_box = _as_stored(box, self.shape, header.orientation)
             _, _, height, width = stored_box if header.raster.reads_boxes else header.raster.whole_box
             require_within_limit(height, width, bands.count)
             values = _upright(header.raster.values(stored_box, window), header.orientation)
-        if values.shape[2:] != (bands.count,):
+        if values.shape != (*box[2:], bands.count):
             raise UnreadableImage(_AT_ODDS)
         return values
 
